@@ -1,0 +1,27 @@
+"""Runs a tensor function eagerly, compiled by Inductor, or as a CUDA graph.
+
+The function takes no arguments and returns one tensor. It reads and writes, in place, tensors that outlive it
+(weights, optimizer state, ``Staged`` inputs), with fixed shapes and no trip to the host. Python values that it
+reads are constants of the accelerated function.
+"""
+
+from sb3_ext.acceleration.compiled import is_tracing
+from sb3_ext.acceleration.modules import capture_obstacle, capture_safe, has_hooks, mode_matters
+from sb3_ext.acceleration.optimizer import optimizer_step
+from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
+from sb3_ext.acceleration.staging import Staged, upload
+
+__all__ = [
+    "MODES",
+    "Plan",
+    "Staged",
+    "accelerate",
+    "capture_obstacle",
+    "capture_safe",
+    "has_hooks",
+    "is_tracing",
+    "make_plan",
+    "mode_matters",
+    "optimizer_step",
+    "upload",
+]

@@ -1,0 +1,59 @@
+"""The acting path that every agent collects with."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs
+
+from sb3_ext.acceleration import Plan, Staged, accelerate
+
+Observation = np.ndarray | dict[str, np.ndarray]
+
+
+class Actor:
+    """Calls a tensor function on NumPy arrays of fixed shapes, without gradients, on a plan's path.
+
+    :param function: from the observations, then the other inputs (random numbers, masks or None), to one tensor
+    :param examples: arguments like those of every later call
+    :param parameters: the weights that ``function`` reads
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., th.Tensor],
+        examples: Sequence[Observation | None],
+        plan: Plan,
+        device: th.device,
+        parameters: Sequence[th.Tensor],
+    ) -> None:
+        # For each array: its position among the arguments, its key if the argument is a dict, and its place.
+        self._slots: list[tuple[int, str | None, Staged]] = []
+
+        def stage(position: int, key: str | None, example: Any) -> PyTorchObs | None:
+            if example is None:
+                return None
+            if isinstance(example, dict):
+                return {name: stage(position, name, part) for name, part in example.items()}  # type: ignore[misc]
+            staged = Staged.zeros(example.shape, device, example.dtype)
+            self._slots.append((position, key, staged))
+            return staged.tensor
+
+        inputs = [stage(position, None, example) for position, example in enumerate(examples)]
+
+        def act() -> th.Tensor:
+            with th.no_grad():
+                return function(*inputs)
+
+        self._act = accelerate(act, plan, device, parameters)
+
+    def __call__(self, *arguments: Any) -> np.ndarray:
+        for position, key, staged in self._slots:
+            staged.set(arguments[position] if key is None else arguments[position][key])
+        return self._act().cpu().numpy()
+
+
+def overrides(instance: object, base: type, *methods: str) -> bool:
+    """Whether a user has replaced one of ``base``'s methods, so that a shortcut around it would ignore them."""
+    return any(name in vars(instance) or getattr(type(instance), name) is not getattr(base, name) for name in methods)

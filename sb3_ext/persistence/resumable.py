@@ -1,0 +1,185 @@
+"""What every sb3-ext algorithm adds to SB3's ``save`` and ``load``, and ``resume``."""
+
+import copy
+import inspect
+import random
+from collections.abc import Iterable
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.save_util import load_from_zip_file
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TensorDict
+from torch.utils._pytree import tree_map_only
+
+from sb3_ext.persistence.files import FORMAT_VERSION, File, atomic_write, read_attributes, require_known_format
+
+SelfResumable = TypeVar("SelfResumable", bound="ResumableAlgorithm")
+
+
+def _global_random_state() -> tuple:
+    return random.getstate(), np.random.get_state(), th.get_rng_state().numpy()
+
+
+def _set_global_random_state(state: tuple) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])
+    th.set_rng_state(th.tensor(state[2]))
+
+
+class ResumableAlgorithm(BaseAlgorithm):
+    """Safe files, a random stream of the agent's own, and runs that carry on where they stopped.
+
+    A subclass keeps its position in the rollout in attributes, draws from ``_rng``, and has its ``learn`` finish
+    an open rollout even when no budget is left.
+    """
+
+    #: Written into saved files. Subclasses inherit it, so they load each other's files.
+    algorithm_name: ClassVar[str]
+    #: Arguments that shaped the saved weights, which ``load`` therefore cannot change.
+    _fixed_once_built: ClassVar[tuple[str, ...]] = ()
+
+    _rng: np.random.Generator
+    _resuming = False
+    # True from ``load`` until its ``_setup_model`` has run, unless the caller asked for a new seed.
+    _keep_random_state = False
+    _saved_random_state: tuple | None = None
+
+    def _finish_step(self) -> None:
+        """Take in the env step that callbacks are looking at, if there is one, so that a save includes it."""
+
+    def _prepare_resume(self) -> None:
+        """Refuse, or make up for, whatever is missing for the run to carry on."""
+
+    @classmethod
+    def _settings_for_stock_file(cls, attributes: dict[str, Any]) -> dict[str, Any]:
+        """The attributes to set in order to load a file that sb3-ext did not write."""
+        policy = attributes.get("policy_class", {}).get("__module__", "an unknown policy")
+        raise ValueError(f"{cls.__name__} cannot load this file: another algorithm saved it (policy from {policy})")
+
+    def set_random_seed(self, seed: int | None = None) -> None:
+        if not self._keep_random_state:
+            super().set_random_seed(seed)
+        elif seed is not None and self.env is not None and self._last_obs is None:
+            # The env is about to be reset: keep that repeatable without replaying the run's first episodes.
+            self.env.seed((seed + self.num_timesteps) % 2**31)
+        if not hasattr(self, "_rng") or (seed is not None and not self._keep_random_state):
+            # Without a seed of its own the agent follows NumPy's global one, as SB3's agents do. A child stream
+            # differs from the one that Gymnasium gives an env with the same seed.
+            entropy = np.random.randint(2**31, size=4) if seed is None else seed
+            self._rng = np.random.default_rng(entropy).spawn(1)[0]
+        self._keep_random_state = False
+
+    def _update_current_progress_remaining(self, num_timesteps: int, total_timesteps: int) -> None:
+        # The last rollout may overshoot, and a linear schedule would then give a negative learning rate.
+        self._current_progress_remaining = max(1.0 - num_timesteps / max(total_timesteps, 1), 0.0)
+
+    def resume(self: SelfResumable, callback: MaybeCallback = None, **kwargs: Any) -> SelfResumable:
+        """Finish an interrupted ``learn()``, with its original budget and schedules.
+
+        :param callback: as in ``learn``
+        :param kwargs: ``learn``'s other arguments, such as ``progress_bar``, ``log_interval`` and ``tb_log_name``
+        """
+        if self._total_timesteps == 0:
+            raise ValueError("There is no run to resume: learn() has not been called")
+        if self.env is None:
+            raise ValueError("resume() needs an env: pass one to load(), or call set_env()")
+        self._prepare_resume()
+        if self._saved_random_state is not None:
+            # Dropout, SB3's buffers and some envs draw from the global generators.
+            _set_global_random_state(self._saved_random_state)
+        self._resuming = True
+        try:
+            return self.learn(self._total_timesteps - self.num_timesteps, callback, reset_num_timesteps=False, **kwargs)
+        finally:
+            self._resuming = False
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        if self.env is None:
+            raise ValueError("learn() needs an env: pass one to load(), or call set_env()")
+        self._saved_random_state = None
+        return super()._setup_learn(*args, **kwargs)
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_resuming", "_keep_random_state"]
+
+    def get_parameters(self) -> dict[str, dict]:
+        parameters = super().get_parameters()
+        for state in parameters.values():
+            if "param_groups" in state:
+                # SB3 loads with ``weights_only``, which refuses NumPy scalars.
+                state["param_groups"] = tree_map_only(np.generic, np.generic.item, state["param_groups"])
+        return parameters
+
+    def set_parameters(
+        self, load_path_or_dict: str | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """As in SB3, except that a failure leaves the model as it was."""
+        if isinstance(load_path_or_dict, dict):
+            # An optimizer keeps the very tensors that it is given, which may be another model's.
+            parameters = copy.deepcopy(load_path_or_dict)
+        else:
+            require_known_format(read_attributes(load_path_or_dict).get("sb3_ext_format", FORMAT_VERSION))
+            parameters = load_from_zip_file(load_path_or_dict, device=device, load_data=False)[1]
+        before: Any = copy.deepcopy(self.get_parameters())
+        try:
+            super().set_parameters(parameters, exact_match, device)
+        except BaseException:
+            super().set_parameters(before, True, device)
+            raise
+
+    def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
+        """As in SB3, except that an interrupted save leaves the previous file whole."""
+        self._finish_step()
+        self.sb3_ext_format = FORMAT_VERSION
+        self.sb3_ext_algorithm = self.algorithm_name
+        unused = self._saved_random_state
+        self._saved_random_state = unused or _global_random_state()
+        try:
+            with atomic_write(path, "zip") as file:
+                super().save(file, exclude, include)
+        finally:
+            self._saved_random_state = unused
+
+    @classmethod
+    def load(
+        cls: type[SelfResumable],
+        path: File,
+        env: GymEnv | None = None,
+        device: th.device | str = "auto",
+        custom_objects: dict[str, Any] | None = None,
+        print_system_info: bool = False,
+        force_reset: bool = True,
+        **kwargs: Any,
+    ) -> SelfResumable:
+        """As in SB3, except that the global random generators are left alone unless ``seed`` is given.
+
+        Files are pickles: load only those that you trust.
+        """
+        saved = read_attributes(path)
+        if "sb3_ext_format" in saved:
+            require_known_format(saved["sb3_ext_format"])
+            if saved["sb3_ext_algorithm"] != cls.algorithm_name:
+                raise ValueError(f"{cls.__name__} cannot load this file: {saved['sb3_ext_algorithm']} saved it")
+            settings = {}
+        else:
+            settings = cls._settings_for_stock_file(saved)
+
+        built = saved | settings
+        for name, value in kwargs.items():
+            if name not in built and name not in inspect.signature(cls.__init__).parameters:
+                raise ValueError(f"{cls.__name__}.load got an unknown argument, {name}")
+            if name in cls._fixed_once_built and value != built.get(name):
+                raise ValueError(f"load cannot set {name} to {value!r}: the network was built with {built.get(name)!r}")
+
+        reseed = kwargs.get("seed") is not None
+        settings["_keep_random_state"] = not reseed
+        # Building the networks draws initial weights, which the saved ones then replace.
+        with th.random.fork_rng(devices=[], enabled=not reseed):
+            model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **settings | kwargs)
+        if reseed:
+            model._saved_random_state = None
+        if model.n_envs != saved["n_envs"]:
+            model._last_obs = None
+        return model
