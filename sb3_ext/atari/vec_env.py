@@ -1,6 +1,8 @@
 """Whole games with raw rewards: ale-py's ``AtariVectorEnv`` behind SB3's ``VecEnv`` interface."""
 
 import math
+import os
+import sys
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
@@ -28,6 +30,14 @@ def fire_steps(sticky_action_probability: float, frame_skip: int) -> int:
     if sticky_action_probability == 0:
         return 1
     return math.ceil(math.log(MISSED_FIRE_PROBABILITY, sticky_action_probability) / frame_skip)
+
+
+def covers_every_core(n_threads: int) -> bool:
+    """Whether a pool has a thread for each core of a Linux machine, and this process may use them all.
+
+    :param n_threads: the size of the pool
+    """
+    return sys.platform == "linux" and n_threads >= len(os.sched_getaffinity(0)) == os.cpu_count()
 
 
 class AtariVecEnv(VecEnv):
@@ -59,11 +69,16 @@ class AtariVecEnv(VecEnv):
         color_render: bool,
         n_threads: int | None,
     ) -> None:
+        n_threads = min(n_threads or n_envs, n_envs)
         make_emulators = partial(
             AtariVectorEnv,
             spec.kwargs["game"],
             n_envs,
-            num_threads=min(n_threads or 0, n_envs),
+            # ale-py caps this at the number of cores.
+            num_threads=n_threads,
+            # Unpinned threads often wake on the same core. Smaller pools stay free: ale-py would put those of every
+            # process on the first cores.
+            thread_affinity_offset=0 if covers_every_core(n_threads) else -1,
             autoreset_mode="SameStep",
             frameskip=frame_skip,
             maxpool=max_pool,

@@ -1,9 +1,12 @@
+import os
+import sys
+
 import cv2
 import numpy as np
 import psutil
 import pytest
 
-from sb3_ext.atari.vec_env import fire_steps
+from sb3_ext.atari.vec_env import covers_every_core, fire_steps
 
 
 def play(env, n_steps):
@@ -166,3 +169,13 @@ def test_close_stops_the_threads_even_during_a_step(make):
         env.reset()
     # The kernel lists a joined thread for a moment longer.
     assert any(worker not in threads() for _ in range(1000))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="threads are pinned on Linux only")
+@pytest.mark.parametrize(
+    ("n_threads", "allowed", "pinned"), [(4, 4, True), (16, 4, True), (3, 4, False), (4, 2, False)]
+)
+def test_threads_are_pinned_only_when_they_fill_the_whole_machine(monkeypatch, n_threads, allowed, pinned):
+    monkeypatch.setattr(os, "cpu_count", lambda: 4)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(allowed)))
+    assert covers_every_core(n_threads) == pinned
