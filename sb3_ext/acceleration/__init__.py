@@ -7,7 +7,7 @@ reads are constants of the accelerated function.
 
 from sb3_ext.acceleration.compiled import is_tracing
 from sb3_ext.acceleration.modules import capture_obstacle, capture_safe, has_hooks, mode_matters
-from sb3_ext.acceleration.optimizer import optimizer_step
+from sb3_ext.acceleration.optimizer import optimizer_obstacle, optimizer_step
 from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
 from sb3_ext.acceleration.staging import Staged, upload
 
@@ -22,6 +22,7 @@ __all__ = [
     "is_tracing",
     "make_plan",
     "mode_matters",
+    "optimizer_obstacle",
     "optimizer_step",
     "upload",
 ]

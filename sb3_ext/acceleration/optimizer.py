@@ -17,14 +17,10 @@ _SMALLEST_LEARNING_RATE = 1e-30
 
 
 class EagerStep:
-    """Any optimizer, through its own ``step``.
+    """Any optimizer, through its own ``step``."""
 
-    :param obstacle: why the step cannot be captured
-    """
-
-    def __init__(self, optimizer: th.optim.Optimizer, obstacle: str | None) -> None:
+    def __init__(self, optimizer: th.optim.Optimizer) -> None:
         self.optimizer = optimizer
-        self.obstacle = obstacle
         self._parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
         self._max_grad_norm: float | None = None
 
@@ -48,7 +44,7 @@ class AdamStep(EagerStep):
     """torch's functional Adam on the optimizer's own state, with the learning rate as a tensor."""
 
     def __init__(self, optimizer: th.optim.Optimizer) -> None:
-        super().__init__(optimizer, obstacle=None)
+        super().__init__(optimizer)
         self._trained = [parameter for parameter in self._parameters if parameter.requires_grad]
         device = self._trained[0].device
         self._scalars = Staged.zeros(2, device)
@@ -108,19 +104,22 @@ class AdamStep(EagerStep):
             )
 
 
-def optimizer_step(optimizer: th.optim.Optimizer) -> EagerStep:
-    """The quickest step that does all that ``loss.backward()``, clipping and ``optimizer.step()`` would."""
+def optimizer_obstacle(optimizer: th.optim.Optimizer) -> str | None:
+    """Why the optimizer's step cannot be captured, if it cannot."""
     parameters = optimizer.param_groups[0]["params"]
     if type(optimizer) not in (th.optim.Adam, th.optim.AdamW):
-        obstacle = f"the optimizer is {type(optimizer).__name__}, not Adam or AdamW"
-    elif len(optimizer.param_groups) > 1:
-        obstacle = "the optimizer has several parameter groups"
-    elif optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer):
-        obstacle = "the optimizer has hooks"
-    elif any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in parameters):
-        obstacle = "a parameter has a gradient hook"
-    elif parameters[0].device.type not in ("cpu", "cuda"):
-        obstacle = f"there is no fast path for {parameters[0].device.type} devices"
-    else:
-        return AdamStep(optimizer)
-    return EagerStep(optimizer, obstacle)
+        return f"the optimizer is {type(optimizer).__name__}, not Adam or AdamW"
+    if len(optimizer.param_groups) > 1:
+        return "the optimizer has several parameter groups"
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer):
+        return "the optimizer has hooks"
+    if any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in parameters):
+        return "a parameter has a gradient hook"
+    if parameters[0].device.type not in ("cpu", "cuda"):
+        return f"there is no fast path for {parameters[0].device.type} devices"
+    return None
+
+
+def optimizer_step(optimizer: th.optim.Optimizer) -> EagerStep:
+    """The quickest step that does all that ``loss.backward()``, clipping and ``optimizer.step()`` would."""
+    return EagerStep(optimizer) if optimizer_obstacle(optimizer) else AdamStep(optimizer)

@@ -1,0 +1,7 @@
+"""Layers and encoders. Knows no agent."""
+
+from sb3_ext.nn.dueling import dueling_combination
+from sb3_ext.nn.encoders import DataEfficientCNN, GridCNN, NatureConvolutions
+from sb3_ext.nn.noisy import NoisyLinear, NoisySequential
+
+__all__ = ["DataEfficientCNN", "GridCNN", "NatureConvolutions", "NoisyLinear", "NoisySequential", "dueling_combination"]

@@ -1,0 +1,190 @@
+"""``train`` for agents that learn from replay, and the choice of its path."""
+
+import math
+from typing import Any
+
+import torch as th
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, TrainFrequencyUnit
+from torch.utils.hooks import RemovableHandle
+
+from sb3_ext.acceleration import MODES, Plan, capture_obstacle, has_hooks, make_plan, mode_matters, optimizer_obstacle
+from sb3_ext.arguments import require_choice, require_integer, require_number
+from sb3_ext.off_policy.replay_keeping import ReplayKeeper
+from sb3_ext.off_policy.update import STATISTICS, Objective, ReplayUpdate
+from sb3_ext.replay import PrioritizedReplayBuffer
+
+#: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
+UPDATES_TO_REPAY = {"cpu": 20_000, "cuda": 50}
+# With train_freq in episodes the number of updates is unknown, so assume long episodes.
+_ASSUMED_EPISODE_STEPS = 1000
+# Past this many changes to the step's constants, "auto" stops compiling each new version.
+_MAX_CHANGES = 3
+
+
+class ReplayAlgorithm(ReplayKeeper):
+    """A subclass supplies ``_objective`` and ``_objective_constants``, and its policy lists ``networks``."""
+
+    accelerate: str
+    max_grad_norm: float | None
+
+    # ε and β follow the progress times this, so that a further learn() does not wind them back.
+    _anneal_scale = 1.0
+    # Saved, so that a resumed run takes the path that it began on.
+    _is_long_run = False
+
+    def _objective(self, batch_size: int) -> Objective:
+        raise NotImplementedError
+
+    def _objective_constants(self) -> tuple:
+        """The attributes that ``_objective`` builds into its loss."""
+        raise NotImplementedError
+
+    def _settle_replay_ratio(self, steps_per_update: int) -> None:
+        """Default ``train_freq`` and ``gradient_steps`` so that the ratio holds for any number of envs."""
+        common = math.gcd(steps_per_update, self.n_envs)
+        if isinstance(self.train_freq, TrainFreq) and self.train_freq.unit == TrainFrequencyUnit.STEP:
+            self.train_freq = self.train_freq.frequency
+        if self._is_given("train_freq"):
+            self._settle("gradient_steps", 1)
+            return
+        if not self._is_given("gradient_steps") and self._defaults_used.get("n_envs") != self.n_envs:
+            self.train_freq = self.gradient_steps = None  # type: ignore[assignment]
+        self._settle("train_freq", steps_per_update // common)
+        self._settle("gradient_steps", self.n_envs // common)
+        self._defaults_used["n_envs"] = self.n_envs
+
+    def _setup_model(self) -> None:
+        require_choice("accelerate", self.accelerate, MODES)
+        for name, minimum in (("buffer_size", 1), ("batch_size", 1), ("gradient_steps", -1)):
+            require_integer(name, getattr(self, name), minimum)
+        require_number("learning_starts", self.learning_starts, 0)
+        require_number("gamma", self.gamma, 0, 1)
+        require_number("tau", self.tau, 0, 1, above_low=True)
+        if not callable(self.learning_rate):
+            require_number("learning_rate", self.learning_rate, 0)
+        if self.max_grad_norm not in (None, math.inf):
+            require_number("max_grad_norm", self.max_grad_norm, 0, above_low=True)
+        super()._setup_model()
+        require_integer("train_freq", self.train_freq.frequency)  # type: ignore[union-attr]
+
+        self._update: ReplayUpdate | None = None
+        self._update_key: tuple = ()
+        self._plan = Plan("eager", "")
+        self._plan_key: tuple = ()
+        self._n_changes = 0
+        self._updates_since_setup = 0
+        self._running: tuple[th.Tensor, int] | None = None
+
+    def _setup_learn(
+        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any, **kw: Any
+    ) -> tuple[int, BaseCallback]:
+        self._convert_train_freq()
+        left = 1.0 if reset_num_timesteps else self._left_to_anneal()
+        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kw)
+        if not self._resuming:
+            self._anneal_scale = left / (self._current_progress_remaining or 1.0)
+            # A tenth of the updates done count too: by then a start-up adds at most a tenth to the time spent.
+            credit = self._updates_budgeted() + self._updates_since_setup / 10
+            already = self._is_long_run and self._updates_since_setup > 0
+            self._is_long_run = already or credit >= UPDATES_TO_REPAY.get(self.device.type, 0)
+        self._plan_key = ()
+        return result
+
+    def _left_to_anneal(self) -> float:
+        """Like SB3's progress, from 1 to 0, but never rising until the step count is reset."""
+        return self._current_progress_remaining * self._anneal_scale
+
+    def _updates_budgeted(self) -> float:
+        assert isinstance(self.train_freq, TrainFreq)
+        steps = self._total_timesteps - max(self.num_timesteps, self.learning_starts)
+        if self.gradient_steps < 0:
+            return steps
+        unit = self.n_envs if self.train_freq.unit == TrainFrequencyUnit.STEP else _ASSUMED_EPISODE_STEPS
+        return steps * self.gradient_steps / (self.train_freq.frequency * unit)
+
+    @property
+    def plan(self) -> Plan:
+        """The path that acting and learning take (``plan.path``), and why (``plan.reason``)."""
+        # torch numbers every hook that is registered, which makes for a cheap sign that there may be a new one.
+        key = (self.accelerate, RemovableHandle.next_id, self.policy.optimizer, self._n_changes > _MAX_CHANGES)
+        if key != self._plan_key:
+            self._choose_plan()
+            self._plan_key = key
+        return self._plan
+
+    def _choose_plan(self) -> None:
+        networks: Any = self.policy.networks
+        self._mode_matters = mode_matters(networks[0])
+        self._optimizer_obstacle = optimizer_obstacle(self.policy.optimizer)
+        obstacle = self._optimizer_obstacle or ("the network has hooks" if any(map(has_hooks, networks)) else None)
+        doubt = capture_obstacle(networks[0])
+        if not self._is_long_run:
+            doubt = doubt or "the run is too short to repay the start-up"
+        if self._n_changes > _MAX_CHANGES:
+            doubt = "settings that the update is built on keep changing"
+        plan = make_plan(self.accelerate, self.device, obstacle=obstacle, doubt=doubt)
+        if self.verbose >= 1 and plan != self._plan:
+            print(plan)
+        self._plan = plan
+
+    def _current_update(self, batch_size: int) -> ReplayUpdate:
+        """The update for the model as it is now, which a callback may have changed."""
+        buffer, update = self.replay_buffer, self._update
+        assert buffer is not None
+        constants = (batch_size, self.n_steps, self._objective_constants(), update and update.optimizer_step.constants())
+        layout = buffer.layout() if isinstance(buffer, PrioritizedReplayBuffer) else buffer
+        parts = (self.plan.path, self._optimizer_obstacle, self.policy.optimizer, layout, self._vec_normalize_env)
+        if update is None or (constants, parts) != self._update_key:
+            require_integer("batch_size", batch_size)
+            self._n_changes += update is not None and constants != self._update_key[0]
+            assert isinstance(self.train_freq, TrainFreq)
+            self._update = update = ReplayUpdate(
+                self._objective(batch_size),
+                self.policy.optimizer,
+                buffer,
+                self._vec_normalize_env,
+                batch_size,
+                self.train_freq.frequency * self.n_envs,
+                self.plan,
+                list(self.policy.parameters()),
+            )
+            self._update_key = ((*constants[:-1], update.optimizer_step.constants()), (self.plan.path, *parts[1:]))
+        return update
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take ``gradient_steps`` steps on batches from the replay buffer."""
+        if gradient_steps < 1:
+            return
+        self._finish_training()
+        self._update_learning_rate(self.policy.optimizer)
+        self._configure_buffer(annealed=1 - self._left_to_anneal())
+        update = self._current_update(batch_size)
+        if self._mode_matters:
+            self.policy.set_training_mode(True)
+        self._running = update.run(gradient_steps, self.gamma, self.max_grad_norm, self._rng), gradient_steps
+        self._n_updates += gradient_steps
+        self._updates_since_setup += gradient_steps
+        if self._early_actions is None:
+            self._finish_training()
+
+    def _finish_training(self) -> None:
+        if self._running is None:
+            return
+        (sums, n_steps), self._running = self._running, None
+        totals = sums.tolist()
+        record = self.logger.record
+        for key, total in zip(STATISTICS, totals, strict=False):
+            record(key, total / n_steps)
+        record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if isinstance(self.replay_buffer, PrioritizedReplayBuffer) and self.per_mode != "uniform":
+            record("train/per_beta", self.replay_buffer.beta)
+        if not math.isfinite(totals[0]):
+            raise ValueError(
+                f"The loss is {totals[0]} at step {self.num_timesteps}: the TD error is NaN or infinite, so training "
+                "has diverged. Lower learning_rate, or scale the rewards and observations."
+            )
+
+    def _excluded_save_params(self) -> list[str]:
+        transient = ["_update", "_update_key", "_plan", "_plan_key", "_n_changes", "_updates_since_setup", "_running"]
+        return [*super()._excluded_save_params(), *transient, "_mode_matters", "_optimizer_obstacle"]

@@ -1,0 +1,169 @@
+"""The update, written once: sample → n-step → loss → clip → optimizer → new priorities."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.vec_env import VecNormalize
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from sb3_ext.acceleration import Plan, Staged, accelerate, optimizer_step
+from sb3_ext.acting import overrides
+from sb3_ext.replay import PrioritizedReplayBuffer, PrioritizedReplayBufferSamples
+
+#: The logger's keys for what ``ReplayUpdate.run`` returns. Uniform replay has only the first two.
+STATISTICS = ("train/loss", "train/mean_q", "train/priority_mean", "train/priority_max")
+
+
+class Objective(NamedTuple):
+    """What an agent minimises.
+
+    ``loss(batch, discounts, normals, uniforms)`` returns each sample's loss, error and predicted value, all
+    (batch,). ``discounts`` is (batch, 1) and zero after a termination. The random numbers are new at each step and
+    have the shapes given here, or are None if a shape is.
+    """
+
+    loss: Callable[..., tuple[Tensor, Tensor, Tensor]]
+    normals: tuple[int, ...] | None = None
+    uniforms: tuple[int, ...] | None = None
+
+
+def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
+    """meanᵢ wᵢ Lᵢ, for (batch,) losses and (batch, 1) importance weights."""
+    return (losses * weights.squeeze(1)).mean()
+
+
+class ReplayUpdate:
+    """Runs gradient steps on a plan's path.
+
+    Our buffer, when it lies beside the network, is sampled inside the step. Any other buffer, and any under
+    ``VecNormalize``, is sampled on the host, and the step reads that batch.
+
+    :param admit_limit: how many new transitions usually arrive between two calls of ``run``
+    :param parameters: all the weights that the objective reads
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        optimizer: th.optim.Optimizer,
+        buffer: ReplayBuffer,
+        normalizer: VecNormalize | None,
+        batch_size: int,
+        admit_limit: int,
+        plan: Plan,
+        parameters: Sequence[Tensor],
+    ) -> None:
+        self._objective, self._buffer, self._normalizer = objective, buffer, normalizer
+        self._batch_size, self._plan, self._parameters = batch_size, plan, parameters
+        self.optimizer_step = optimizer_step(optimizer)
+        self._device = device = parameters[0].device
+        self._gamma = Staged.zeros((), device)
+        self._normals = objective.normals and Staged.zeros(objective.normals, device)
+        self._uniforms = objective.uniforms and Staged.zeros(objective.uniforms, device)
+        self._step: Callable[[], Tensor] | None = None
+
+        self._ours = buffer if isinstance(buffer, PrioritizedReplayBuffer) else None
+        self._customised = overrides(buffer, PrioritizedReplayBuffer, "sample") or (
+            self._ours is not None and overrides(buffer, PrioritizedReplayBuffer, "update_priorities")
+        )
+        self._prioritized = self._ours is not None and self._ours.mode != "uniform"
+        self._picks = None
+        if self._ours is not None and normalizer is None and not self._customised and self._ours.is_beside(device):
+            self._picks = Staged.zeros((self._ours.sampler.priorities.n_uniforms, batch_size), device)
+        # Eager code admits new transitions more cheaply on the host, and so does a long rollout.
+        inside = self._picks is not None and self._prioritized and plan.path != "eager"
+        self._admit_limit = admit_limit if inside and admit_limit <= batch_size else 0
+        self._batch: Any = None
+        self._errors = th.zeros(batch_size, device=device)
+
+    def run(self, n_steps: int, gamma: float, max_grad_norm: float | None, rng: np.random.Generator) -> Tensor:
+        """Take ``n_steps`` gradient steps, and return the sum of their ``STATISTICS``, on the device."""
+        self._gamma.set(gamma)
+        self.optimizer_step.prepare(max_grad_norm)
+        total = self._run_one(rng)
+        for _ in range(n_steps - 1):
+            total = total + self._run_one(rng)
+        return total
+
+    def _run_one(self, rng: np.random.Generator) -> Tensor:
+        if self._normals:
+            rng.standard_normal(dtype=np.float32, out=self._normals.host)
+            self._normals.push()
+        if self._uniforms:
+            rng.random(dtype=np.float32, out=self._uniforms.host)
+            self._uniforms.push()
+        if self._ours is None or self._picks is None:
+            return self._run_on_host_batch(rng)
+
+        rng.random(dtype=np.float32, out=self._picks.host)
+        self._picks.push()
+        sampler = self._ours.prepare(self._admit_limit)
+        if self._step is None:
+            self._step = accelerate(self._sample_and_learn, self._plan, self._device, self._parameters)
+        statistics = self._step()
+        sampler.finish(self._batch_size)
+        return statistics
+
+    def _sample_and_learn(self) -> Tensor:
+        assert self._ours is not None and self._picks is not None
+        sampler = self._ours.sampler
+        if self._admit_limit:
+            sampler.admit(self._admit_limit)
+        batch = sampler.draw(self._picks.tensor, self._ours.n_steps)
+        errors, statistics = self._learn(batch)
+        if self._prioritized:
+            sampler.update(batch.indices, errors)
+        return th.stack([*statistics, *sampler.summary()])
+
+    def _learn(self, batch: PrioritizedReplayBufferSamples) -> tuple[Tensor, list[Tensor]]:
+        discounts = (1 - batch.dones) * (self._gamma.tensor if batch.discounts is None else batch.discounts)
+        randoms = [staged.tensor if staged else None for staged in (self._normals, self._uniforms)]
+        with th.enable_grad():
+            losses, errors, values = self._objective.loss(batch, discounts, *randoms)
+            loss = weighted_mean(losses, batch.weights)
+            self.optimizer_step.minimize(loss)
+        return errors, [loss.detach(), values.mean()]
+
+    def _run_on_host_batch(self, rng: np.random.Generator) -> Tensor:
+        batch = self._sample_on_host(rng)
+        if self._batch is None or self._plan.path == "eager":
+            self._batch = batch if self._plan.path == "eager" else tree_map_only(Tensor, th.clone, batch)
+        else:
+            for fixed, fresh in zip(tree_leaves(self._batch), tree_leaves(batch), strict=True):
+                if fixed is not None:
+                    fixed.copy_(fresh)
+        if self._step is None:
+            self._step = accelerate(self._learn_from_fixed_batch, self._plan, self._device, self._parameters)
+        statistics = self._step()
+        if self._ours is None or not self._prioritized:
+            return statistics
+        if statistics[0].isfinite():
+            self._ours.update_priorities(batch.indices, self._errors)
+        return th.cat([statistics, th.stack(self._ours.sampler.summary()).to(self._device)])
+
+    def _learn_from_fixed_batch(self) -> Tensor:
+        errors, statistics = self._learn(self._batch)
+        self._errors.copy_(errors)
+        return th.stack(statistics)
+
+    def _sample_on_host(self, rng: np.random.Generator) -> PrioritizedReplayBufferSamples:
+        if self._ours is not None and not self._customised:
+            return self._ours.sample(self._batch_size, self._normalizer, rng)
+        batch: Any = self._buffer.sample(self._batch_size, env=self._normalizer)
+        if self._ours is not None:
+            return batch
+        discounts, ones = getattr(batch, "discounts", None), th.ones_like(batch.dones, dtype=th.float32)
+        return PrioritizedReplayBufferSamples(
+            batch.observations,
+            batch.actions,
+            batch.next_observations,
+            batch.dones.float(),
+            batch.rewards.float(),
+            None if discounts is None else discounts.float(),
+            weights=ones,
+            indices=ones.new_empty(0),
+        )

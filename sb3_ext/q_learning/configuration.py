@@ -1,0 +1,143 @@
+"""From a Q-learning agent's arguments to its settings and its policy."""
+
+import inspect
+import warnings
+from typing import Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import maybe_make_env
+
+from sb3_ext.arguments import require_choice, require_number
+from sb3_ext.off_policy import ReplayAlgorithm
+from sb3_ext.q_learning.defaults import defaults_for, policy_defaults
+from sb3_ext.q_learning.heads import HEADS
+from sb3_ext.q_learning.policies import adapt_policy
+from sb3_ext.replay.stock import PLAIN_BUFFERS
+
+_PARENT_ARGUMENTS = frozenset(inspect.signature(DQN.__init__).parameters)
+_HEAD_ARGUMENTS = {name for head in HEADS.values() for name in head.arguments | head.loss_arguments} - {"n_quantiles"}
+
+
+class QLearningConfiguration(ReplayAlgorithm):
+    """Everything is derived and checked in ``_setup_model``, because ``load`` sets attributes and then calls only that."""
+
+    _fixed_once_built = ("head", "dueling", "noisy", "noisy_std", "n_atoms", "v_min", "v_max")
+    _default_n_steps: ClassVar[int]
+
+    head: str
+    double_q: bool
+    dueling: bool
+    noisy: bool
+    noisy_std: Any
+    mixed_precision: bool
+    exploration_initial_eps: Any
+    exploration_final_eps: Any
+    exploration_fraction: Any
+    target_update_interval: Any
+
+    def __init__(self, **arguments: Any) -> None:
+        """Takes all of an agent's arguments, by name."""
+        for name in _HEAD_ARGUMENTS:
+            setattr(self, name, None)
+        vars(self).update({name: value for name, value in arguments.items() if name not in _PARENT_ARGUMENTS})
+        self._defaults_used = {}
+        self._policy_defaults: dict[str, Any] | None = None
+
+        inherited = {name: value for name, value in arguments.items() if name in _PARENT_ARGUMENTS}
+        if inherited["env"] is not None:
+            inherited["env"] = maybe_make_env(inherited["env"], inherited["verbose"])
+            if not isinstance(space := inherited["env"].action_space, spaces.Discrete):
+                raise ValueError(f"{type(self).__name__} needs a Discrete action space, but the env's is {space}")
+        # QRDQN would overwrite optimizer_kwargs, in the user's own dict.
+        super().__init__(**inherited | {"policy_kwargs": {"optimizer_class": th.optim.Adam}, "_init_setup_model": False})
+        self.policy_kwargs = dict(inherited["policy_kwargs"] or {})
+        if inherited["_init_setup_model"]:
+            if self.env is None:
+                raise ValueError(f"{type(self).__name__} needs an env; to open a saved model, use load()")
+            self._setup_model()
+
+    def _default_optimizer_kwargs(self) -> dict[str, Any]:
+        """For Adam, when the user has not chosen an optimizer."""
+        return {}
+
+    def _setup_model(self) -> None:
+        if vars(self).pop("_from_stock", False):
+            self._adopt_stock_settings()
+        self._settle_learning()
+        self._settle_head()
+        policy_class = adapt_policy(self.policy_class, self.policy_aliases)
+        if self._policy_defaults is None:
+            is_cnn = issubclass(policy_class, self.policy_aliases["CnnPolicy"].__bases__[-1])
+            self._policy_defaults = policy_defaults(self.observation_space, is_cnn, self.policy_kwargs)
+            if "optimizer_class" not in self.policy_kwargs:
+                given = self.policy_kwargs.get("optimizer_kwargs") or {}
+                self._policy_defaults["optimizer_kwargs"] = self._default_optimizer_kwargs() | given
+        with self._temporarily(policy_class=policy_class, policy_kwargs=self._policy_arguments()):
+            super()._setup_model()
+
+    def _settle_learning(self) -> None:
+        for name in ("double_q", "dueling", "noisy", "mixed_precision"):
+            require_choice(name, getattr(self, name), (False, True))
+        defaults = defaults_for(self.observation_space)
+        self._settle_replay_ratio(defaults.pop("steps_per_update"))
+        self._settle_replay(self._default_n_steps, "proportional")
+        if self.noisy and not self._is_given("exploration_fraction") and not self._is_given("exploration_final_eps"):
+            # Noisy layers do the exploring.
+            defaults |= {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
+        for name, default in ({"exploration_initial_eps": 1.0} | defaults).items():
+            self._settle(name, default)
+        self._settle("noisy_std", 0.5, unless=not self.noisy and "with noisy=False")
+
+        for name in ("exploration_initial_eps", "exploration_final_eps"):
+            require_number(name, getattr(self, name), 0, 1)
+        require_number("exploration_fraction", self.exploration_fraction, 0)
+        require_number("target_update_interval", self.target_update_interval, 1)
+        if self.noisy:
+            require_number("noisy_std", self.noisy_std, 0)
+
+    def _settle_head(self) -> None:
+        require_choice("head", self.head, HEADS)
+        head = HEADS[self.head]
+        defaults = head.arguments | head.loss_arguments
+        other_head = f"with head={self.head!r}"
+        for name in sorted(_HEAD_ARGUMENTS):
+            self._settle(name, defaults.get(name), unless=name not in defaults and other_head)
+        if "n_quantiles" in self.policy_kwargs and "n_quantiles" not in defaults:
+            raise ValueError(f"n_quantiles in policy_kwargs cannot apply {other_head}; leave it unset")
+        head.check_loss_arguments(**self._head_loss_arguments())
+
+    def _head_loss_arguments(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in HEADS[self.head].loss_arguments}
+
+    def _policy_arguments(self) -> dict[str, Any]:
+        """``policy_kwargs`` itself stays as the user gave it, which is what ``load`` compares."""
+        assert self._policy_defaults is not None
+        arguments = self.policy_kwargs | self._policy_defaults
+        head_kwargs = {name: getattr(self, name) for name in HEADS[self.head].arguments if name in _HEAD_ARGUMENTS}
+        if "n_quantiles" in arguments and isinstance(self, DQN):
+            head_kwargs["n_quantiles"] = arguments.pop("n_quantiles")
+        switches = {name: getattr(self, name) for name in ("head", "dueling", "noisy_std", "mixed_precision")}
+        if misplaced := [name for name in (*switches, "noisy", *_HEAD_ARGUMENTS) if name in arguments]:
+            raise ValueError(f"{misplaced[0]} is an argument of the agent, not an entry of policy_kwargs")
+        return arguments | switches | {"head_kwargs": head_kwargs}
+
+    @classmethod
+    def _settings_for_stock_file(cls, attributes: dict[str, Any]) -> dict[str, Any]:
+        is_quantile = "n_quantiles" in attributes
+        if "exploration_rate" not in attributes or is_quantile == issubclass(cls, DQN):
+            return super()._settings_for_stock_file(attributes)
+        warnings.warn(
+            f"Loading a stock {'QRDQN' if is_quantile else 'DQN'} model: its network is kept as it is, so dueling "
+            "and noisy are off",
+            stacklevel=3,
+        )
+        return {"head": "quantile" if is_quantile else "scalar", "dueling": False, "noisy": False, "_from_stock": True}
+
+    def _adopt_stock_settings(self) -> None:
+        self._policy_defaults = {}
+        if self.replay_buffer_class in PLAIN_BUFFERS:
+            self.replay_buffer_class = None
+            kwargs = self.replay_buffer_kwargs
+            self.replay_buffer_kwargs = {key: value for key, value in kwargs.items() if key not in ("n_steps", "gamma")}

@@ -1,0 +1,177 @@
+"""The Q-learning core: acting, the target network, and what users can ask of a trained agent."""
+
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.utils import polyak_update
+
+from sb3_ext.acting import Actor, as_masks, overrides
+from sb3_ext.off_policy.update import Objective
+from sb3_ext.q_learning.configuration import QLearningConfiguration
+from sb3_ext.q_learning.exploration import epsilon_greedy
+from sb3_ext.q_learning.loss import QLearningLoss
+from sb3_ext.q_learning.policies import ActionValuePolicy
+
+Observation = np.ndarray | dict[str, np.ndarray]
+
+# However often the target network is copied, a head gets this many updates between two reviews.
+UPDATES_PER_REVIEW = 100
+
+_loss_settings = attrgetter("double_q", "td_loss", "kappa")
+
+
+class QLearning(QLearningConfiguration):
+    """Goes in front of SB3's ``DQN`` or sb3-contrib's ``QRDQN``. An agent adds only its signature and defaults."""
+
+    policy: ActionValuePolicy
+    action_space: spaces.Discrete
+    exploration_rate: float
+    exploration_schedule: Schedule
+    _n_calls: int
+
+    _review_due = False
+    _updates_at_review = 0
+
+    def _setup_model(self) -> None:
+        super()._setup_model()
+        self._online, self._target = self.policy.networks
+        # The parent copies batch norm's statistics to the target network; any other buffer belongs there too.
+        self.batch_norm_stats, self.batch_norm_stats_target = (
+            [buffer for buffer in network.features_extractor.buffers() if buffer.is_floating_point()]
+            for network in self.policy.networks
+        )
+        self._actor: Actor | None = None
+        self._actor_key: tuple = ()
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        result = super()._setup_learn(*args, **kwargs)
+        stock_predict = self.policy_aliases["MlpPolicy"]
+        self._acts_through_predict = overrides(self, QLearning, "predict") or overrides(
+            self.policy, stock_predict, "predict", "_predict"
+        )
+        if not self._resuming:
+            self._update_exploration_rate()
+            self._review_head()
+        return result
+
+    # Learning
+
+    def _objective(self, batch_size: int) -> Objective:
+        self._online.head.check_loss_arguments(**self._head_loss_arguments())
+        buffer = self.replay_buffer
+        assert buffer is not None
+        rewards = buffer._normalize_reward(buffer.rewards[: max(buffer.size(), 1)], self._vec_normalize_env)
+        for network in self.policy.networks:
+            network.head.start(float(rewards.min()), float(rewards.max()))
+        loss = QLearningLoss(self._online, self._target, self.double_q, self._head_loss_arguments())
+        return Objective(loss, normals=(2, self._online.noise_size) if self.noisy else None)
+
+    def _objective_constants(self) -> tuple:
+        return _loss_settings(self)
+
+    def _on_step(self) -> None:
+        super()._on_step()
+        if self._anneal_scale != 1:
+            self._update_exploration_rate()
+        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+            if hasattr(self._online.head, "atoms"):
+                polyak_update([self._online.head.atoms], [self._target.head.atoms], self.tau)  # type: ignore[list-item]
+            self._review_due = self._n_updates - self._updates_at_review >= UPDATES_PER_REVIEW
+            # A head needs updates to recover from a review, so one at the very end is left to the next learn().
+            if self._total_timesteps - self.num_timesteps >= self.target_update_interval:
+                self._review_head()
+
+    def _review_head(self) -> None:
+        if self._review_due:
+            self._review_due, self._updates_at_review = False, self._n_updates
+            self._online.head.review()
+
+    def _update_exploration_rate(self) -> None:
+        self.exploration_rate = self.exploration_schedule(self._left_to_anneal())
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
+
+    def dump_logs(self) -> None:
+        for name, value in self._online.head.statistics().items():
+            self.logger.record(f"train/{name}", value)
+        super().dump_logs()
+
+    # Acting
+
+    def _mask_width(self) -> int:
+        return int(self.action_space.n)
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        masks = self._last_masks
+        warming_up = self.num_timesteps < learning_starts
+        if self._acts_through_predict and not warming_up:
+            keywords: Any = {} if masks is None else {"action_masks": masks}
+            actions = self.predict(self._last_obs, deterministic=False, **keywords)[0]  # type: ignore[arg-type]
+        else:
+            epsilon = 1.0 if warming_up else self.exploration_rate
+            coins = self._rng.random(n_envs).tolist()
+            actions = epsilon_greedy(self._greedy_actions, coins, epsilon, self.action_space, masks)
+        return actions, actions
+
+    def _greedy_actions(self) -> np.ndarray:
+        size = self._online.noise_size
+        inputs = (self._last_obs, self._rng.standard_normal(size, np.float32) if size else None, self._last_masks)
+        plan = self.plan
+        if self._mode_matters and self._online.training:
+            self.policy.set_training_mode(False)
+        key = (plan.path, self._last_masks is None)
+        if self._actor is None or key != self._actor_key:
+            self._actor = Actor(self._online.act, inputs, plan, self.device, list(self._online.parameters()))
+            self._actor_key = key
+        return self._actor(*inputs)
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3. Unless ``deterministic``, noisy layers are on and each observation gets its own ε-greedy coin.
+
+        :param action_masks: true for the allowed actions, as for sb3-contrib's ``MaskablePPO``
+        """
+        keywords = {} if action_masks is None else {"action_masks": action_masks}
+        greedy, state = self.policy.predict(observation, state, episode_start, deterministic, **keywords)
+        if deterministic or not self.exploration_rate:
+            return greedy, state
+        masks = None if action_masks is None else as_masks(action_masks, greedy.size, self._mask_width())
+        coins = np.random.random(greedy.size).tolist()
+        actions = epsilon_greedy(greedy.flatten, coins, self.exploration_rate, self.action_space, masks)
+        return actions.reshape(greedy.shape), state
+
+    # Questions to a trained agent
+
+    def q_values(self, observation: Observation) -> np.ndarray:
+        """Each action's expected return, without noise: (n_actions,), or (batch, n_actions) for a batch."""
+        obs, vectorized = self.policy.prepare(observation)
+        with th.no_grad():
+            values = self._online.distribution(obs).mean().cpu().numpy()
+        return values if vectorized else values[0]
+
+    def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
+        """Each action's returns, in ascending order, and their probabilities: both ([batch,] n_actions, n)."""
+        if not self._online.head.is_distributional:
+            raise ValueError(f"return_distribution needs a distributional head, not head={self.head!r}; use q_values")
+        obs, vectorized = self.policy.prepare(observation)
+        with th.no_grad():
+            distribution = self._online.distribution(obs).ascending()
+        values, masses = (np.array(part.cpu().numpy()) for part in (distribution.values, distribution.masses()))
+        return (values, masses) if vectorized else (values[0], masses[0])
+
+    def _excluded_save_params(self) -> list[str]:
+        transient = ["_online", "_target", "_actor", "_actor_key", "_acts_through_predict"]
+        return [*super()._excluded_save_params(), *transient, "batch_norm_stats", "batch_norm_stats_target"]

@@ -1,0 +1,54 @@
+"""The Q-learning agents' defaults, which depend on whether the observations are images."""
+
+from typing import Any
+
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import NatureCNN
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_ext.nn.encoders import GridCNN, image_size
+
+# The smallest image that gets through the Nature CNN's convolutions.
+_NATURE_MIN_SIZE = 36
+
+VECTORS: dict[str, Any] = {
+    "learning_rate": LinearSchedule(1e-3, 5e-5, end_fraction=1.0),
+    "learning_starts": 1000,
+    "batch_size": 64,
+    "steps_per_update": 2,
+    "target_update_interval": 250,
+    "exploration_fraction": 0.2,
+    "exploration_final_eps": 0.02,
+}
+IMAGES: dict[str, Any] = {
+    "learning_rate": 1e-4,
+    "learning_starts": 5000,
+    "batch_size": 32,
+    "steps_per_update": 4,
+    "target_update_interval": 2000,
+    "exploration_fraction": 0.1,
+    "exploration_final_eps": 0.01,
+}
+
+
+def _is_image(space: spaces.Space) -> bool:
+    return isinstance(space, spaces.Box) and len(space.shape) == 3
+
+
+def defaults_for(space: spaces.Space) -> dict[str, Any]:
+    parts = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
+    return dict(IMAGES if any(map(_is_image, parts)) else VECTORS)
+
+
+def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Entries for ``policy_kwargs`` where ours differ from SB3's."""
+    defaults: dict[str, Any] = {}
+    if is_cnn_policy and "features_extractor_class" not in policy_kwargs:
+        if not _is_image(space):
+            raise ValueError(f'"CnnPolicy" needs images, but the observations are {space}; use "MlpPolicy"')
+        if min(image_size(space)) < _NATURE_MIN_SIZE:  # type: ignore[arg-type]
+            defaults["features_extractor_class"] = GridCNN
+    encoder = (defaults | policy_kwargs).get("features_extractor_class", NatureCNN)
+    if hasattr(encoder, "default_net_arch"):
+        defaults["net_arch"] = encoder.default_net_arch
+    return {name: value for name, value in defaults.items() if name not in policy_kwargs}

@@ -1,0 +1,48 @@
+"""What a head provides."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor, nn
+
+from sb3_ext.distributions.discrete import Distribution
+
+
+class Head(nn.Module):
+    """Gives ``n_outputs`` numbers per action their meaning. Each network has its own head, saved with it."""
+
+    #: The agent's arguments that go to the constructor, and those that go to ``loss``, with their defaults.
+    arguments: ClassVar[dict[str, Any]] = {}
+    loss_arguments: ClassVar[dict[str, Any]] = {}
+    is_distributional: ClassVar[bool] = True
+
+    n_outputs: int
+
+    @classmethod
+    def check_loss_arguments(cls, **arguments: Any) -> None:
+        """Raise ``ValueError`` for values of ``loss_arguments`` that make no sense."""
+
+    def arrange(self, flat: Tensor) -> Tensor:
+        """The last layer's (batch, actions · n_outputs) as (batch, actions, n_outputs)."""
+        return flat.view(len(flat), -1, self.n_outputs)
+
+    def distribution(self, outputs: Tensor) -> Distribution:
+        """The returns that outputs of shape (..., n_outputs) stand for."""
+        return Distribution(outputs)
+
+    def loss(self, outputs: Tensor, target: Distribution, **arguments: Any) -> tuple[Tensor, Tensor]:
+        """Each sample's loss and, without a gradient, the error that sets its priority. Both are (batch,).
+
+        :param outputs: (batch, n_outputs), of the actions taken
+        :param target: (batch, m), the bootstrapped returns
+        """
+        raise NotImplementedError
+
+    def start(self, lowest_reward: float, highest_reward: float) -> None:
+        """Called on the host before updates begin, and again whenever the update is rebuilt."""
+
+    def review(self) -> None:
+        """Called on the online network's head, on the host, just after it was copied to the target network."""
+
+    def statistics(self) -> dict[str, float]:
+        """What to log."""
+        return {}

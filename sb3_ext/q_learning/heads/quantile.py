@@ -1,0 +1,36 @@
+"""Equally likely quantiles at fixed levels: QR-DQN's head."""
+
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from sb3_ext.acceleration import capture_safe
+from sb3_ext.arguments import require_integer, require_number
+from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.distributions.quantile import midpoints, quantile_loss
+from sb3_ext.q_learning.heads.base import Head
+
+
+@capture_safe
+class QuantileHead(Head):
+    """The loss is the quantile Huber loss, summed over quantiles. The error is that loss per quantile."""
+
+    arguments: ClassVar[dict[str, Any]] = {"n_quantiles": 200}
+    loss_arguments: ClassVar[dict[str, Any]] = {"kappa": 1.0}
+
+    def __init__(self, n_quantiles: int = 200) -> None:
+        super().__init__()
+        require_integer("n_quantiles", n_quantiles)
+        self.n_outputs = n_quantiles
+
+    @classmethod
+    def check_loss_arguments(cls, **arguments: Any) -> None:
+        require_number("kappa", arguments["kappa"], 0)
+
+    def arrange(self, flat: Tensor) -> Tensor:
+        # sb3-contrib's order, so that its weights load.
+        return flat.view(len(flat), self.n_outputs, -1).transpose(1, 2)
+
+    def loss(self, outputs: Tensor, target: Distribution, **arguments: Any) -> tuple[Tensor, Tensor]:
+        loss = quantile_loss(outputs, target.values, midpoints(self.n_outputs, outputs.device), arguments["kappa"])
+        return loss, loss.detach() / self.n_outputs

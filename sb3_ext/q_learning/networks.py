@@ -1,0 +1,130 @@
+"""The network of every Q-learning agent: encoder, hidden layers, dueling combination and head."""
+
+from typing import Any, ClassVar
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_ext.acceleration import capture_obstacle, capture_safe
+from sb3_ext.arguments import require_choice
+from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.nn import NoisyLinear, NoisySequential, dueling_combination
+from sb3_ext.q_learning.heads import HEADS
+from sb3_ext.q_learning.targets import greedy_actions
+
+
+@capture_safe
+class ActionValueNetwork(BasePolicy):
+    """With a scalar head and no switches, this has the weights, under the same names, of SB3's ``QNetwork``.
+
+    Both dueling streams come from the last layer: its first "action" is the value, the rest are the advantages.
+
+    :param head: a key of ``HEADS``
+    :param head_kwargs: the head's constructor arguments
+    :param noisy_std: σ₀ of the noisy layers, or None for plain ones
+    :param mixed_precision: run the encoder in bfloat16
+    """
+
+    body_name: ClassVar[str] = "q_net"
+    action_space: spaces.Discrete
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        features_extractor: BaseFeaturesExtractor,
+        features_dim: int,
+        net_arch: list[int],
+        activation_fn: type[nn.Module] = nn.ReLU,
+        normalize_images: bool = True,
+        head: str = "scalar",
+        head_kwargs: dict[str, Any] | None = None,
+        dueling: bool = False,
+        noisy_std: float | None = None,
+        mixed_precision: bool = False,
+    ) -> None:
+        super().__init__(
+            observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
+        )
+        require_choice("head", head, HEADS)
+        if not isinstance(net_arch, list | tuple):
+            raise ValueError(f"net_arch ({net_arch!r}) must be a list of layer sizes")
+        if mixed_precision and not list(features_extractor.parameters()):
+            raise ValueError(
+                f"mixed_precision cannot apply: the encoder, {type(features_extractor).__name__}, has no weights"
+            )
+        self.features_dim, self.net_arch, self.activation_fn = features_dim, net_arch, activation_fn
+        self.head_name, self.head_kwargs = head, head_kwargs or {}
+        self.dueling, self.noisy_std, self.mixed_precision = dueling, noisy_std, mixed_precision
+        self.head = HEADS[head](**self.head_kwargs)
+
+        layers = create_mlp(features_dim, (int(action_space.n) + dueling) * self.head.n_outputs, net_arch, activation_fn)
+        if noisy_std is not None:
+            layers = [
+                NoisyLinear(layer.in_features, layer.out_features, noisy_std) if isinstance(layer, nn.Linear) else layer
+                for layer in layers
+            ]
+        body = NoisySequential(*layers)
+        self.add_module(self.body_name, body)
+        #: How many standard normal numbers one noisy pass takes.
+        self.noise_size = sum(body.noise_sizes)
+        # Convolutions are quicker on channels-last images. A user's encoder might call view(), which they break.
+        self._channels_last = len(observation_space.shape or ()) == 3 and not capture_obstacle(features_extractor)
+
+    def _features(self, obs: PyTorchObs) -> Tensor:
+        if self._channels_last and obs.dtype == th.uint8 and len(obs) > 1:  # type: ignore[union-attr]
+            obs = obs.contiguous(memory_format=th.channels_last)  # type: ignore[union-attr]
+        if not self.mixed_precision:
+            return self.extract_features(obs, self.features_extractor)
+        # Casts that autocast has cached would be stale in a CUDA graph.
+        with th.autocast(self.device.type, th.bfloat16, cache_enabled=False):
+            return self.extract_features(obs, self.features_extractor).float()
+
+    def outputs(self, obs: PyTorchObs, noise: Tensor | None = None) -> Tensor:
+        """(batch, actions, n), for the head to interpret.
+
+        :param noise: (noise_size,) standard normal numbers, or None for no noise
+        """
+        outputs = self.head.arrange(getattr(self, self.body_name)(self._features(obs), noise))
+        return dueling_combination(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
+
+    def distribution(self, obs: PyTorchObs, noise: Tensor | None = None) -> Distribution:
+        """Each action's returns, (batch, actions, n)."""
+        return self.head.distribution(self.outputs(obs, noise))
+
+    def forward(self, obs: PyTorchObs) -> Tensor:
+        """Q-values, (batch, actions), without noise."""
+        return self.distribution(obs).mean()
+
+    def act(self, obs: PyTorchObs, noise: Tensor | None = None, masks: Tensor | None = None) -> Tensor:
+        """The best allowed actions, (batch,), as the env numbers them."""
+        actions = greedy_actions(self.distribution(obs, noise).mean(), masks)
+        return actions + int(self.action_space.start) if self.action_space.start else actions
+
+    def draw_noise(self, deterministic: bool) -> Tensor | None:
+        """Noise from torch's global generator, for acting outside ``learn``."""
+        return None if deterministic or not self.noise_size else th.randn(self.noise_size, device=self.device)
+
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> Tensor:
+        return self.act(observation, self.draw_noise(deterministic))
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        names = ("features_extractor", "features_dim", "net_arch", "activation_fn")
+        switches = ("head_kwargs", "dueling", "noisy_std", "mixed_precision")
+        own = {name: getattr(self, name) for name in (*names, *switches)}
+        return {**super()._get_constructor_parameters(), **own, "head": self.head_name}
+
+
+@capture_safe
+class QuantileNetwork(ActionValueNetwork):
+    """The same under the names, and with the output, of sb3-contrib's ``QuantileNetwork``."""
+
+    body_name = "quantile_net"
+
+    def forward(self, obs: PyTorchObs) -> Tensor:
+        """Quantiles, (batch, n_quantiles, actions), without noise."""
+        return self.outputs(obs).transpose(1, 2)

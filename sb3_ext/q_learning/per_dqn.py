@@ -1,0 +1,83 @@
+"""Double Dueling DQN with prioritized replay."""
+
+from typing import Any
+
+import torch as th
+from stable_baselines3 import DQN
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
+
+from sb3_ext.off_policy.settings import given_arguments
+from sb3_ext.q_learning.core import QLearning
+from sb3_ext.q_learning.policies import DQN_POLICIES
+
+
+class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
+    """DQN with double targets, dueling streams and prioritized replay.
+
+    Every argument of ``DQN`` keeps its meaning. One left at None gets a default for the observation space and
+    the number of envs. One that cannot apply beside the others raises ``ValueError`` if it is set.
+
+    :param n_steps: the longest window of rewards in a target; 1 by default
+    :param double_q: the online network chooses the next action, and the target network values it
+    :param dueling: separate value and advantage streams
+    :param noisy: explore with noisy layers; ε is then 0 unless it is set
+    :param noisy_std: σ₀ of the noisy layers; 0.5 by default
+    :param per_mode: ``"proportional"`` (the default), ``"rank"`` or ``"uniform"``
+    :param per_alpha: the priority exponent; 0.6 by default, 0.7 for ranks
+    :param per_beta: the importance exponent at the start; 0.4 by default, 0.5 for ranks
+    :param per_final_beta: the importance exponent at the end; 1 by default
+    :param per_eps: added to each error in proportional mode; 1e-6 by default
+    :param td_loss: for the scalar head, ``"mse"`` (the default) or SB3's ``"huber"``
+    :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
+    :param mixed_precision: run the encoder in bfloat16
+    """
+
+    algorithm_name = "DoubleDuelingPERDQN"
+    policy_aliases = DQN_POLICIES
+    _default_n_steps = 1
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int | None = None,
+        batch_size: int | None = None,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] | None = None,
+        gradient_steps: int | None = None,
+        replay_buffer_class: type[ReplayBuffer] | None = None,
+        replay_buffer_kwargs: dict[str, Any] | None = None,
+        optimize_memory_usage: bool = False,
+        n_steps: int | None = None,
+        target_update_interval: int | None = None,
+        exploration_fraction: float | None = None,
+        exploration_initial_eps: float | None = None,
+        exploration_final_eps: float | None = None,
+        max_grad_norm: float | None = 10,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+        *,
+        double_q: bool = True,
+        dueling: bool = True,
+        noisy: bool = False,
+        noisy_std: float | None = None,
+        per_mode: str | None = None,
+        per_alpha: float | None = None,
+        per_beta: float | None = None,
+        per_final_beta: float | None = None,
+        per_eps: float | None = None,
+        td_loss: str | None = None,
+        accelerate: str = "auto",
+        mixed_precision: bool = False,
+    ) -> None:
+        super().__init__(**given_arguments(locals()), head="scalar")

@@ -1,0 +1,156 @@
+"""SB3's DQN policies and sb3-contrib's QR-DQN policies, built on our network."""
+
+from typing import Any, ClassVar
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.qrdqn import policies as contrib
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.dqn import policies as sb3
+
+from sb3_ext.acting import as_masks
+from sb3_ext.persistence.files import atomic_write
+from sb3_ext.q_learning.networks import ActionValueNetwork, QuantileNetwork
+
+
+class ActionValuePolicy(BasePolicy):
+    """Goes in front of a stock policy class, whose arguments it passes on. For its own see ``ActionValueNetwork``."""
+
+    network_class: ClassVar[type[ActionValueNetwork]]
+    default_head: ClassVar[str]
+    action_space: spaces.Discrete
+    net_args: dict[str, Any]
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Discrete,
+        lr_schedule: Schedule,
+        *args: Any,
+        head: str | None = None,
+        head_kwargs: dict[str, Any] | None = None,
+        dueling: bool = False,
+        noisy_std: float | None = None,
+        mixed_precision: bool = False,
+        **kwargs: Any,
+    ) -> None:
+        self.switches = {
+            "head": head or self.default_head,
+            "head_kwargs": head_kwargs,
+            "dueling": dueling,
+            "noisy_std": noisy_std,
+            "mixed_precision": mixed_precision,
+        }
+        super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
+
+    def _make_network(self) -> Any:
+        arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self.switches
+        if "n_quantiles" in arguments:
+            arguments["head_kwargs"] = {"n_quantiles": arguments.pop("n_quantiles")}
+        return self.network_class(**arguments).to(self.device)
+
+    @property
+    def networks(self) -> tuple[ActionValueNetwork, ActionValueNetwork]:
+        """The online and the target network."""
+        name = self.network_class.body_name
+        return getattr(self, name), getattr(self, f"{name}_target")
+
+    def prepare(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[Any, bool]:
+        """Switch to eval mode, and return the observation as a batch of tensors and whether it was one."""
+        if isinstance(observation, tuple) and len(observation) == 2 and isinstance(observation[1], dict):
+            raise ValueError("The observation is a tuple (obs, info), as Gymnasium's reset() gives; pass obs alone")
+        if self.networks[0].training:
+            self.set_training_mode(False)
+        return self.obs_to_tensor(observation)
+
+    def predict(
+        self,
+        observation: np.ndarray | dict[str, np.ndarray],
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """The greedy action among those that ``action_masks`` allows. Noisy layers are on unless ``deterministic``."""
+        obs, vectorized = self.prepare(observation)
+        online = self.networks[0]
+        with th.no_grad():
+            if action_masks is None:
+                actions = self._predict(obs, deterministic)
+            else:
+                n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+                masks = th.tensor(as_masks(action_masks, n_rows, int(self.action_space.n)), device=self.device)
+                actions = online.act(obs, online.draw_noise(deterministic), masks)
+        result = actions.cpu().numpy()
+        return (result if vectorized else result.squeeze(axis=0)), state
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | self.switches
+
+    def save(self, path: str) -> None:
+        with atomic_write(path) as file:
+            super().save(file)  # type: ignore[arg-type]
+
+
+class MlpPolicy(ActionValuePolicy, sb3.DQNPolicy):  # type: ignore[misc]
+    """``"MlpPolicy"`` of ``DoubleDuelingPERDQN`` and ``RainbowDQN``."""
+
+    network_class = ActionValueNetwork
+    default_head = "scalar"
+    make_q_net = ActionValuePolicy._make_network
+
+
+class CnnPolicy(MlpPolicy, sb3.CnnPolicy):  # type: ignore[misc]
+    """``"CnnPolicy"`` of ``DoubleDuelingPERDQN`` and ``RainbowDQN``."""
+
+
+class MultiInputPolicy(MlpPolicy, sb3.MultiInputPolicy):  # type: ignore[misc]
+    """``"MultiInputPolicy"`` of ``DoubleDuelingPERDQN`` and ``RainbowDQN``."""
+
+
+class QuantileMlpPolicy(ActionValuePolicy, contrib.QRDQNPolicy):  # type: ignore[misc]
+    """``"MlpPolicy"`` of ``PrioritizedQRDQN``."""
+
+    network_class = QuantileNetwork
+    default_head = "quantile"
+    make_quantile_net = ActionValuePolicy._make_network
+
+
+class QuantileCnnPolicy(QuantileMlpPolicy, contrib.CnnPolicy):  # type: ignore[misc]
+    """``"CnnPolicy"`` of ``PrioritizedQRDQN``."""
+
+
+class QuantileMultiInputPolicy(QuantileMlpPolicy, contrib.MultiInputPolicy):  # type: ignore[misc]
+    """``"MultiInputPolicy"`` of ``PrioritizedQRDQN``."""
+
+
+DQN_POLICIES: dict[str, type[BasePolicy]] = {
+    "MlpPolicy": MlpPolicy,
+    "CnnPolicy": CnnPolicy,
+    "MultiInputPolicy": MultiInputPolicy,
+}
+QRDQN_POLICIES: dict[str, type[BasePolicy]] = {
+    "MlpPolicy": QuantileMlpPolicy,
+    "CnnPolicy": QuantileCnnPolicy,
+    "MultiInputPolicy": QuantileMultiInputPolicy,
+}
+
+
+def adapt_policy(policy: type[BasePolicy], aliases: dict[str, type[BasePolicy]]) -> type[BasePolicy]:
+    """Our version of a stock policy class, or of a user's subclass of one."""
+    ours = aliases["MlpPolicy"]
+    stock = ours.__bases__[-1]
+    if issubclass(policy, ours):
+        return policy
+    for candidate in aliases.values():
+        if candidate.__bases__[-1] is policy:
+            return candidate
+    builders = ("make_q_net", "make_quantile_net")
+    if not issubclass(policy, stock) or any(getattr(policy, b, None) is not getattr(stock, b, None) for b in builders):
+        raise ValueError(
+            f"policy ({policy.__name__}) builds a network of its own, which would lack the head and the switches; "
+            f"subclass {ours.__module__}.{ours.__name__}, or set features_extractor_class in policy_kwargs"
+        )
+    return type(policy.__name__, (ours, policy), {"__module__": __name__})

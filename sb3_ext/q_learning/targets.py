@@ -1,0 +1,30 @@
+"""The maths of a Q-learning target, for any head."""
+
+import torch as th
+from torch import Tensor
+
+from sb3_ext.distributions.discrete import Distribution
+
+
+def greedy_actions(scores: Tensor, masks: Tensor | None = None) -> Tensor:
+    """argmaxₐ over the allowed actions.
+
+    :param scores: (batch, actions)
+    :param masks: (batch, actions), true where an action is allowed
+    """
+    return (scores if masks is None else th.where(masks, scores, -th.inf)).argmax(dim=1)
+
+
+def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:
+    """From (batch, actions, n), the (batch, n) of each sample's action."""
+    return outputs.gather(1, actions.view(-1, 1, 1).expand(-1, 1, outputs.shape[2])).squeeze(1)
+
+
+def bootstrap(rewards: Tensor, discounts: Tensor, following: Distribution) -> Distribution:
+    """r + γᵐ Z(s′, a′).
+
+    :param rewards: (batch, 1), summed over the n-step window
+    :param discounts: (batch, 1), zero where the episode terminated
+    :param following: (batch, n)
+    """
+    return Distribution(th.addcmul(rewards, discounts, following.values), following.probabilities)

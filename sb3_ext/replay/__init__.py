@@ -1,0 +1,6 @@
+"""Prioritized n-step replay. Knows no agent."""
+
+from sb3_ext.replay.buffer import PrioritizedReplayBuffer
+from sb3_ext.replay.sampler import PrioritizedReplayBufferSamples
+
+__all__ = ["PrioritizedReplayBuffer", "PrioritizedReplayBufferSamples"]

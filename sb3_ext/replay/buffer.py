@@ -1,0 +1,333 @@
+"""The replay buffer as SB3 and its users see it."""
+
+import pickle
+import warnings
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
+from stable_baselines3.common.utils import get_device
+from stable_baselines3.common.vec_env import VecNormalize
+from torch.utils._pytree import tree_map_only
+
+from sb3_ext.acceleration.staging import upload
+from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
+from sb3_ext.persistence.files import FORMAT_VERSION, require_known_format
+from sb3_ext.replay.chunks import chunked
+from sb3_ext.replay.memory import HOST, require_room
+from sb3_ext.replay.priorities import PRIORITY_MODES
+from sb3_ext.replay.sampler import PrioritizedReplayBufferSamples, Sampler
+from sb3_ext.replay.storage import Name, Observation, Storage
+
+# So many rounds of adding and sampling without one update mean that the agent does not know about priorities.
+_ROUNDS_BEFORE_WARNING = 5
+
+
+def _table(name: str) -> Any:
+    return property(lambda self: self.storage.tables[name].host, doc=f"SB3's ``{name}``, (rows, n_envs, ...).")
+
+
+class PrioritizedReplayBuffer(ReplayBuffer):
+    """Prioritized n-step replay for array and Dict observations, which stores stacked frames once.
+
+    :param buffer_size: the number of transitions kept, over all envs
+    :param observation_space: as in SB3
+    :param action_space: as in SB3
+    :param device: where batches are returned. The data lives there too if it fits, and otherwise on the host.
+    :param n_envs: the number of envs. Each (step, env) has its own priority.
+    :param optimize_memory_usage: share next observations for small observations too, as large ones always do
+    :param handle_timeout_termination: bootstrap at time limits
+    :param n_steps: the longest window of rewards in a sample
+    :param gamma: the discount within a window
+    :param mode: ``"proportional"``, ``"rank"`` or ``"uniform"``
+    :param alpha: the priority exponent
+    :param beta: the exponent of the importance weights
+    :param eps: added to each error in proportional mode
+    """
+
+    actions = _table("actions")
+    rewards = _table("rewards")
+    dones = _table("dones")
+    timeouts = _table("timeouts")
+
+    def __init__(
+        self,
+        buffer_size: int,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        device: th.device | str = "auto",
+        n_envs: int = 1,
+        optimize_memory_usage: bool = False,
+        handle_timeout_termination: bool = True,
+        n_steps: int = 1,
+        gamma: float = 0.99,
+        mode: str = "proportional",
+        alpha: float = 0.6,
+        beta: float = 0.4,
+        eps: float = 1e-6,
+    ) -> None:
+        for name, count in (("buffer_size", buffer_size), ("n_envs", n_envs), ("n_steps", n_steps)):
+            require_integer(name, count)
+        require_choice("mode", mode, PRIORITY_MODES)
+        require_number("gamma", gamma, 0, 1)
+        for name, value in (("alpha", alpha), ("beta", beta), ("eps", eps)):
+            require_number(name, value, 0)
+
+        # SB3's constructors are skipped: they would reserve two arrays of observations.
+        self.buffer_size = max(buffer_size // n_envs, 1)
+        self.observation_space, self.action_space = observation_space, action_space
+        self.obs_shape = get_obs_shape(observation_space)  # type: ignore[assignment]
+        self.action_dim = get_action_dim(action_space)
+        self.n_envs = n_envs
+        self.optimize_memory_usage = optimize_memory_usage
+        self.handle_timeout_termination = handle_timeout_termination
+        self.n_steps, self.gamma = n_steps, gamma
+        self.alpha, self.beta, self.eps = alpha, beta, eps
+        self._mode = mode
+        self._device = get_device(device)
+        self.reset()
+
+    def reset(self) -> None:
+        """Empty the buffer and give its memory back."""
+        self.storage = Storage(self.buffer_size, self.n_envs, self.observation_space, self.optimize_memory_usage)
+        self.storage.add_table("actions", (self.action_dim,), self._maybe_cast_dtype(self.action_space.dtype))
+        for name in ("rewards", "dones", "timeouts"):
+            self.storage.add_table(name, (), np.float32)
+        self.sampler = Sampler(self.storage, PRIORITY_MODES[self._mode](self.buffer_size * self.n_envs))
+        self._placed = False
+        self._expected_size: int | None = None
+        self._rounds_without_update: int | None = 0
+
+    @property
+    def pos(self) -> int:  # type: ignore[override]
+        return self.storage.pos
+
+    @property
+    def full(self) -> bool:  # type: ignore[override]
+        return self.storage.full
+
+    @property
+    def device(self) -> th.device:
+        return self._device
+
+    @device.setter
+    def device(self, device: th.device | str) -> None:
+        device = get_device(device)
+        self._placed &= device == self._device
+        self._device = device
+
+    @property
+    def mode(self) -> str:
+        """Setting another mode makes every stored transition new again."""
+        return self._mode
+
+    @mode.setter
+    def mode(self, mode: str) -> None:
+        if mode != self._mode:
+            require_choice("mode", mode, PRIORITY_MODES)
+            self._mode = mode
+            self.sampler = Sampler(self.storage, PRIORITY_MODES[mode](self.buffer_size * self.n_envs))
+            self.sampler.n_waiting = self.sampler.size
+
+    @property
+    def priorities(self) -> np.ndarray:
+        """A copy of the priorities of the filled rows, (size(), n_envs). All are 1 in uniform mode."""
+        tree = getattr(self.prepare().priorities, "tree", None) if self.size() else None
+        if tree is None:
+            return np.ones((self.size(), self.n_envs), np.float32)
+        return tree.leaves[: self.sampler.size].cpu().numpy().reshape(-1, self.n_envs).copy()
+
+    def expect(self, n_transitions: int) -> None:
+        """Say how many more transitions are coming. If they cannot fit, this or the first ``add`` raises."""
+        self._expected_size = min(self.sampler.size + n_transitions, self.buffer_size * self.n_envs)
+        if self.size():
+            self._require_room()
+
+    def _require_room(self) -> None:
+        if self._expected_size is not None:
+            require_room(self._expected_size, self.sampler.size, self.storage.item_bytes(), self.device)
+
+    def _place(self) -> None:
+        self.storage.place(self.device, self._expected_size or self.buffer_size * self.n_envs)
+        self.sampler.place()
+        self._placed = True
+
+    def add(  # type: ignore[override]
+        self,
+        obs: Observation,
+        next_obs: Observation,
+        action: np.ndarray,
+        reward: np.ndarray,
+        done: np.ndarray,
+        infos: list[dict[str, Any]],
+        next_action_masks: np.ndarray | None = None,
+    ) -> None:
+        """As in SB3. A NaN or infinite reward or observation raises ``ValueError``, and nothing is stored.
+
+        :param next_action_masks: (n_envs, n_actions), true for the actions allowed in ``next_obs``
+        """
+        require_finite("reward", reward)
+        require_finite("observation", obs)
+        require_finite("next observation", next_obs)
+        if len(infos) != self.n_envs:
+            raise ValueError(f"infos has {len(infos)} entries, but the buffer has n_envs={self.n_envs}")
+        row: dict[Name, Any] = {
+            "actions": np.asarray(action).reshape(self.n_envs, self.action_dim),
+            "rewards": np.asarray(reward).reshape(self.n_envs),
+            "dones": np.asarray(done).reshape(self.n_envs),
+            "timeouts": self.handle_timeout_termination and [info.get("TimeLimit.truncated", False) for info in infos],
+        }
+        if next_action_masks is not None:
+            row["next_forbidden"] = np.logical_not(next_action_masks).reshape(self.n_envs, -1)
+            if "next_forbidden" not in self.storage.tables:
+                self.storage.add_table("next_forbidden", row["next_forbidden"].shape[1:], bool)
+        elif "next_forbidden" in self.storage.tables:
+            row["next_forbidden"] = False
+
+        if not self._placed:
+            if not self.size():
+                self.storage.measure(obs, next_obs)
+                self._require_room()
+            self._place()
+        try:
+            self.storage.write(obs, next_obs, row)
+            self.sampler.n_waiting += self.n_envs
+        except KeyboardInterrupt:
+            # The row may be in without its count. Counting one too many only renews an older priority.
+            self.sampler.n_waiting = min(self.sampler.n_waiting + self.n_envs, self.sampler.size)
+            raise
+
+    def truncate_last_trajectory(self) -> None:
+        """End each env's open episode as a time limit would. Call this when the env is reset in mid-episode."""
+        if self.size():
+            mark_time_limit(self)
+            self.storage.newest_row_changed()
+
+    def layout(self) -> tuple:
+        """Put the data in its place. The result changes with the sampler's tensors, calling for a new capture."""
+        if not self.storage.n_filled_rows:
+            raise ValueError("Cannot sample from an empty replay buffer")
+        if not self._placed:
+            self._place()
+        pools = [(pool.frames.data_ptr(), len(pool.frames)) for pool in self.storage.pools.values()]
+        return self.sampler, self.storage.tables["rewards"], len(self.storage.tables), pools, self.n_steps
+
+    def is_beside(self, device: th.device) -> bool:
+        """Whether all the data is on a device of that type."""
+        frames = (pool.frames.device for pool in self.storage.pools.values())
+        return all(place.type == device.type for place in (self.storage.device, *frames))
+
+    def prepare(self, admit_limit: int = 0) -> Sampler:
+        """Ready the sampler, whose tensor code an agent can run inside its own update."""
+        if not self._placed:
+            self.layout()
+        self.sampler.prepare(self.gamma, self.alpha, self.beta, self.eps, admit_limit)
+        return self.sampler
+
+    def sample(  # type: ignore[override]
+        self, batch_size: int, env: VecNormalize | None = None, rng: np.random.Generator | None = None
+    ) -> PrioritizedReplayBufferSamples:
+        """Draw a batch, with replacement.
+
+        :param env: normalises observations and rewards, as in SB3
+        :param rng: the source of random numbers; NumPy's global one by default, as in SB3
+        """
+        require_integer("batch_size", batch_size)
+        self._warn_if_never_updated()
+        sampler = self.prepare()
+        shape = (sampler.priorities.n_uniforms, batch_size)
+        uniforms = upload(th.from_numpy((rng or np.random).random(shape).astype(np.float32)), self.storage.device)
+        if env is None:
+            batch = sampler.draw(uniforms, self.n_steps)
+        else:
+            batch = sampler.draw(uniforms, self.n_steps, lambda rewards: _via_numpy(env.normalize_reward, rewards))
+            batch = batch._replace(
+                observations=_via_numpy(env.normalize_obs, batch.observations),
+                next_observations=_via_numpy(env.normalize_obs, batch.next_observations),
+            )
+        if self.device == HOST:
+            return batch
+        return tree_map_only(th.Tensor, lambda part: upload(part, self.device) if part.is_cpu else part, batch)
+
+    def _warn_if_never_updated(self) -> None:
+        if self._rounds_without_update is not None and self.sampler.n_waiting and self._mode != "uniform":
+            self._rounds_without_update += 1
+            if self._rounds_without_update == _ROUNDS_BEFORE_WARNING:
+                warnings.warn(
+                    f"PrioritizedReplayBuffer has mode={self._mode!r}, but update_priorities is never called, so "
+                    "nothing is prioritized. SB3's own agents do not call it: give them mode='uniform'.",
+                    stacklevel=3,
+                )
+
+    def update_priorities(self, indices: th.Tensor | np.ndarray, errors: th.Tensor | np.ndarray) -> None:
+        """Set priorities to (|error| + eps) ** alpha, or to (1 / rank) ** alpha in rank mode.
+
+        :param indices: a batch's ``indices``
+        :param errors: one for each index. NaN or infinity raises ``ValueError``, and nothing is changed.
+        """
+        indices = th.as_tensor(indices).to(self.storage.device, th.int64).reshape(-1)
+        errors = th.as_tensor(errors).detach().to(self.storage.device, th.float32).reshape(-1)
+        if len(indices) != len(errors):
+            raise ValueError(f"update_priorities got {len(indices)} indices but {len(errors)} errors")
+        if not len(indices):
+            return
+        require_finite("error given to update_priorities", errors.cpu().numpy())
+        lowest, highest = map(int, indices.aminmax())
+        if lowest < 0 or highest >= self.sampler.size:
+            raise ValueError(f"indices run from {lowest} to {highest}, but {self.sampler.size} transitions are stored")
+        sampler = self.prepare()
+        sampler.update(indices.to(self.storage.device), errors.to(self.storage.device))
+        sampler.finish(len(indices))
+        self._rounds_without_update = None
+
+    def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
+        raise NotImplementedError("PrioritizedReplayBuffer chooses its own indices: call sample()")
+
+    def __reduce__(self) -> tuple:
+        return blank_buffer, (type(self), FORMAT_VERSION), self.__getstate__()
+
+    def __getstate__(self) -> dict[str, Any]:
+        sampler = self.sampler
+        attributes = {name: value for name, value in vars(self).items() if name not in ("storage", "sampler")}
+        return {
+            "attributes": attributes | {"_placed": False},
+            "storage": self.storage.state(),
+            "priorities": [chunked(tensor, max(sampler.size, 1)) for tensor in sampler.priorities.tensors()],
+            "n_waiting": sampler.n_waiting,
+            "n_changes": sampler.n_changes,
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state["attributes"])
+        self.reset()
+        vars(self).update(state["attributes"])
+        self.storage.restore(state["storage"])
+        self.sampler.priorities.adopt([th.from_numpy(array) for array in state["priorities"]])
+        self.sampler.n_waiting, self.sampler.n_changes = state["n_waiting"], state["n_changes"]
+
+    def __deepcopy__(self, memo: dict) -> "PrioritizedReplayBuffer":
+        return pickle.loads(pickle.dumps(self, pickle.HIGHEST_PROTOCOL))
+
+
+def blank_buffer(cls: type[PrioritizedReplayBuffer], version: int) -> PrioritizedReplayBuffer:
+    """The first call in a saved buffer, so that a newer format is refused before anything else is read."""
+    require_known_format(version)
+    return cls.__new__(cls)
+
+
+def mark_time_limit(buffer: ReplayBuffer, envs: np.ndarray | bool = True) -> None:
+    """Turn the newest step of each open episode into a time limit, in any buffer with SB3's arrays."""
+    is_open = (buffer.dones[buffer.pos - 1] == 0) & envs
+    buffer.timeouts[buffer.pos - 1, is_open] = 1
+    buffer.dones[buffer.pos - 1, is_open] = 1
+
+
+def _via_numpy(function: Any, tensors: Any) -> Any:
+    """Apply one of ``VecNormalize``'s methods to a tensor or a dict of them."""
+    if isinstance(tensors, dict):
+        arrays = function({key: part.cpu().numpy() for key, part in tensors.items()})
+        return {key: upload(th.from_numpy(arrays[key]), part.device) for key, part in tensors.items()}
+    return upload(th.from_numpy(function(tensors.cpu().numpy())), tensors.device)

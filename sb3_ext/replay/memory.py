@@ -1,0 +1,38 @@
+"""How much room a device has, and reserving it."""
+
+import math
+
+import numpy as np
+import psutil
+import torch as th
+
+HOST = th.device("cpu")
+# The rest of a GPU's free memory is left to activations and workspaces.
+GPU_SHARE = 0.8
+
+
+class ReplayMemoryError(MemoryError, ValueError):
+    """``buffer_size`` asks for more memory than there is."""
+
+
+def free_bytes(device: th.device) -> int:
+    """What a buffer may take on a device. Only the host and CUDA devices hold one."""
+    if device.type == "cuda":
+        return int(GPU_SHARE * th.cuda.mem_get_info(device)[0])
+    return psutil.virtual_memory().available if device.type == "cpu" else 0
+
+
+def reserve_on_host(shape: tuple[int, ...], dtype: np.typing.DTypeLike, min_rows: int) -> np.ndarray:
+    """Zeros, which take memory only as they are written. Rows past ``min_rows`` that could never fit are left off."""
+    row_bytes = math.prod(shape[1:]) * np.dtype(dtype).itemsize
+    return np.zeros((max(min_rows, min(shape[0], free_bytes(HOST) // row_bytes)), *shape[1:]), dtype)
+
+
+def require_room(n_items: int, n_stored: int, item_bytes: float, device: th.device) -> None:
+    """Refuse to start filling a buffer that would outgrow both ``device`` and the host."""
+    room = max(free_bytes(device), free_bytes(HOST)) + n_stored * item_bytes
+    if n_items * item_bytes > room:
+        raise ReplayMemoryError(
+            f"This run would fill {n_items * item_bytes / 2**30:.1f} GiB of replay ({n_items} transitions), but only "
+            f"{room / 2**30:.1f} GiB of memory are free; buffer_size={int(0.9 * room / item_bytes)} would fit"
+        )

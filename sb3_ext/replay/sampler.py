@@ -1,0 +1,128 @@
+"""Drawing batches from the storage and taking errors back, as tensor code that can be captured."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch as th
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor
+
+from sb3_ext.acceleration.staging import Staged
+from sb3_ext.replay.priorities import Uniform
+from sb3_ext.replay.storage import Storage, ring_ranges
+from sb3_ext.replay.windows import n_step_return, window_indices
+
+
+class PrioritizedReplayBufferSamples(NamedTuple):
+    """SB3's ``ReplayBufferSamples`` and what prioritized replay adds.
+
+    ``dones``, ``rewards``, ``discounts`` and ``weights`` are (batch, 1), and ``indices`` is (batch,).
+    """
+
+    observations: PyTorchObs
+    actions: Tensor
+    next_observations: PyTorchObs
+    #: 1 where the episode terminated; a time limit gives 0.
+    dones: Tensor
+    rewards: Tensor
+    #: γᵐ for a window of m steps. As in SB3, None for one-step replay, where the agent's own γ applies.
+    discounts: Tensor | None
+    weights: Tensor
+    #: row · n_envs + env, for ``update_priorities``.
+    indices: Tensor
+    #: (batch, n_actions), true for the actions allowed in the next state. None if no mask was ever stored.
+    next_action_masks: Tensor | None = None
+
+
+class Sampler:
+    """The device's side of the buffer.
+
+    ``prepare`` runs on the host before each batch. ``admit``, ``draw``, ``update`` and ``summary`` are tensor code.
+    New items wait until the next batch to enter the priorities, which keeps storing them cheap.
+    """
+
+    def __init__(self, storage: Storage, priorities: Uniform) -> None:
+        self.storage, self.priorities = storage, priorities
+        self.n_waiting = 0
+        self.n_changes = 0
+        self.place()
+
+    def place(self) -> None:
+        """Follow the storage to its device."""
+        device = self.storage.device
+        self.priorities.adopt([tensor.to(device) for tensor in self.priorities.tensors()])
+        self._cursor = Staged.zeros(3, device, np.int64)
+        self._settings = Staged.zeros(4, device)
+
+    @property
+    def size(self) -> int:
+        return self.storage.n_filled_rows * self.storage.n_envs
+
+    def prepare(self, gamma: float, alpha: float, beta: float, eps: float, admit_limit: int = 0) -> None:
+        """Bring the device up to date.
+
+        :param admit_limit: up to this many new items are left to the caller's ``admit(admit_limit)``
+        """
+        self.storage.sync()
+        size, head = self.size, self.storage.pos * self.storage.n_envs
+        self.n_changes += self.n_waiting
+        stale = self.priorities.is_stale(size, self.n_changes)
+        if stale or self.n_waiting > admit_limit:
+            for start, stop in ring_ranges(head, self.n_waiting, self.priorities.capacity):
+                self.priorities.admit(start, stop)
+            self.n_waiting = 0
+        if stale:
+            self.priorities.refresh(size, alpha)
+            self.n_changes = 0
+        self._cursor.set((size, head, self.n_waiting))
+        self._settings.set((gamma, alpha, beta, eps))
+
+    def finish(self, n_updated: int) -> None:
+        """Note, on the host, that the tensor code has run."""
+        self.n_waiting = 0
+        self.n_changes += n_updated
+
+    def admit(self, limit: int) -> None:
+        _, head, n_waiting = self._cursor.tensor.unbind()
+        ages = th.arange(min(limit, self.priorities.capacity), device=head.device)
+        self.priorities.admit_where((head - 1 - ages) % self.priorities.capacity, ages < n_waiting)
+
+    def draw(
+        self, uniforms: Tensor, n_steps: int, scale_rewards: Callable[[Tensor], Tensor] | None = None
+    ) -> PrioritizedReplayBufferSamples:
+        """:param uniforms: (priorities.n_uniforms, batch), in [0, 1)"""
+        storage, capacity = self.storage, self.priorities.capacity
+        size, head, _ = self._cursor.tensor.unbind()
+        gamma, _, beta, _ = self._settings.tensor.unbind()
+        indices, weights = self.priorities.draw(uniforms, size, beta)
+
+        window = window_indices(indices, n_steps, storage.n_envs, capacity) if n_steps > 1 else indices.unsqueeze(1)
+        rewards = storage.read("rewards", window)
+        if scale_rewards is not None:
+            rewards = scale_rewards(rewards)
+        last, discounts = indices, None
+        if n_steps > 1:
+            is_newest = (head - 1 - window) % capacity < storage.n_envs
+            rewards, lengths = n_step_return(rewards, storage.read("dones", window).bool() | is_newest, gamma)
+            last, discounts = window.gather(1, lengths - 1).squeeze(1), gamma**lengths
+
+        return PrioritizedReplayBufferSamples(
+            observations=storage.read_observations("observations", indices),
+            actions=storage.read("actions", indices),
+            next_observations=storage.read_observations("next_observations", last),
+            dones=(storage.read("dones", last) > storage.read("timeouts", last)).float().unsqueeze(1),
+            rewards=rewards,
+            discounts=discounts,
+            weights=weights.unsqueeze(1),
+            indices=indices,
+            next_action_masks=~storage.read("next_forbidden", last) if "next_forbidden" in storage.tables else None,
+        )
+
+    def update(self, indices: Tensor, errors: Tensor) -> None:
+        """Tensor code cannot raise, so an error that is not finite counts as 0: the caller reports it."""
+        _, alpha, _, eps = self._settings.tensor.unbind()
+        self.priorities.update(indices, errors.abs().nan_to_num(nan=0.0, posinf=0.0), alpha, eps)
+
+    def summary(self) -> list[Tensor]:
+        return self.priorities.summary(self._cursor.tensor[0])

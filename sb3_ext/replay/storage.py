@@ -1,0 +1,150 @@
+"""The ring of transitions: written by NumPy on the host, read by tensor code beside the network."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import get_obs_shape
+from stable_baselines3.common.type_aliases import PyTorchObs
+
+from sb3_ext.acceleration.staging import Staged
+from sb3_ext.replay.chunks import chunked
+from sb3_ext.replay.frames import MIN_FRAME_BYTES, FramePool
+from sb3_ext.replay.memory import HOST, free_bytes
+
+Observation = np.ndarray | dict[str, np.ndarray]
+#: A table's name. For observations: (``"observations"`` or ``"next_observations"``, the Dict's key or None).
+Name = str | tuple[str, str | None]
+
+
+def ring_ranges(stop: int, count: int, length: int) -> list[tuple[int, int]]:
+    """The ``count`` positions before ``stop`` in a ring, as one or two plain ranges."""
+    start = stop - min(count, length)
+    ranges = [(start, stop)] if start >= 0 else [(length + start, length), (0, stop)]
+    return [(low, high) for low, high in ranges if low < high]
+
+
+class Storage:
+    """Tables of shape (n_rows, n_envs, ...). A large observation's table holds its slots in a ``FramePool``.
+
+    :param share_all: put small observations in pools too, so that a next observation is not stored twice
+    """
+
+    def __init__(self, n_rows: int, n_envs: int, observation_space: spaces.Space, share_all: bool) -> None:
+        self.n_rows, self.n_envs = n_rows, n_envs
+        self.tables: dict[Name, Staged] = {}
+        self.pools: dict[str | None, FramePool] = {}
+        self.device = HOST
+        self.pos = 0
+        self.full = False
+        self._n_unsynced = 0
+
+        is_dict = isinstance(observation_space, spaces.Dict)
+        parts: dict[Any, Any] = dict(observation_space.spaces) if is_dict else {None: observation_space}  # type: ignore[attr-defined]
+        self._shapes: dict[str | None, tuple[int, ...]] = {}
+        for key, space in parts.items():
+            shape: Any = get_obs_shape(space)
+            dtype = space.dtype
+            self._shapes[key] = (n_envs, *shape)
+            if share_all or math.prod(shape) * dtype.itemsize >= MIN_FRAME_BYTES:
+                self.pools[key] = FramePool(shape, dtype, n_envs)
+                shape, dtype = (self.pools[key].depth,), np.int32
+            self.add_table(("observations", key), shape, dtype)
+            self.add_table(("next_observations", key), shape, dtype)
+
+    def add_table(self, name: Name, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> None:
+        self.tables[name] = Staged.zeros((self.n_rows, self.n_envs, *shape), self.device, dtype)
+
+    @property
+    def n_filled_rows(self) -> int:
+        return self.n_rows if self.full else self.pos
+
+    def item_bytes(self) -> float:
+        """The memory that one transition takes."""
+        frames = sum(pool.frames_per_step * pool.frame_bytes for pool in self.pools.values())
+        return self._table_bytes() / (self.n_rows * self.n_envs) + frames
+
+    def _table_bytes(self) -> int:
+        return sum(table.host.nbytes for table in self.tables.values())
+
+    def measure(self, observations: Observation, next_observations: Observation) -> None:
+        for key, pool in self.pools.items():
+            pool.measure(self._part(observations, key), self._part(next_observations, key))
+
+    def place(self, device: th.device, expected: int) -> None:
+        """Reserve memory: on ``device`` for what fits there, on the host for the rest."""
+        self.device = device if self._table_bytes() <= free_bytes(device) else HOST
+        self.tables = {name: Staged(table.host, self.device) for name, table in self.tables.items()}
+        self._n_unsynced = self.n_filled_rows
+        for pool in self.pools.values():
+            pool.place(self.device, self.n_rows * self.n_envs, expected)
+
+    def _part(self, observations: Any, key: str | None) -> np.ndarray:
+        return np.asarray(observations if key is None else observations[key]).reshape(self._shapes[key])
+
+    def write(self, observations: Observation, next_observations: Observation, row: dict[Name, Any]) -> None:
+        """Append a step of every env. ``row`` has the other tables' entries, already of the right shapes."""
+        for key in self._shapes:
+            row["observations", key] = self._part(observations, key)
+            row["next_observations", key] = self._part(next_observations, key)
+        overwritten = {}
+        for key, pool in self.pools.items():
+            both = ("observations", key), ("next_observations", key)
+            row[both[0]], row[both[1]] = pool.encode(row[both[0]], row[both[1]])
+            if self.full:
+                overwritten[key] = [slot for name in both for slot in self.tables[name].host[self.pos].ravel().tolist()]
+
+        pos = self.pos
+        try:
+            self._commit(pos, row)
+        except KeyboardInterrupt:
+            # Half a row would pair one transition's state with another's outcome.
+            self._commit(pos, row)
+            raise
+        for key, slots in overwritten.items():
+            self.pools[key].release(slots, self.tables["observations", key].host[self.pos])
+
+    def _commit(self, pos: int, row: dict[Name, Any]) -> None:
+        for name, entry in row.items():
+            self.tables[name].host[pos] = entry
+        self._n_unsynced += 1
+        if pos + 1 == self.n_rows:
+            self.pos, self.full = 0, True
+        else:
+            self.pos = pos + 1
+
+    def newest_row_changed(self) -> None:
+        self._n_unsynced = max(self._n_unsynced, 1)
+
+    def sync(self) -> None:
+        """Send the rows written since the last call to the device."""
+        if self.device != HOST:
+            for start, stop in ring_ranges(self.pos, self._n_unsynced, self.n_rows):
+                for table in self.tables.values():
+                    table.push(slice(start, stop))
+        self._n_unsynced = 0
+
+    def read(self, name: Name, indices: th.Tensor) -> th.Tensor:
+        """The entries of items, numbered row · n_envs + env."""
+        return self.tables[name].tensor.flatten(0, 1)[indices]
+
+    def read_observations(self, name: str, indices: th.Tensor) -> PyTorchObs:
+        parts: dict[Any, th.Tensor] = {key: self.read((name, key), indices) for key in self._shapes}
+        parts.update({key: pool.decode(parts[key]) for key, pool in self.pools.items()})
+        return parts.get(None, parts)
+
+    def state(self) -> dict[str, Any]:
+        tables = {
+            name: chunked(th.from_numpy(table.host), table.host[: self.n_filled_rows].size)
+            for name, table in self.tables.items()
+        }
+        pools = {key: pool.state() for key, pool in self.pools.items()}
+        return {"pos": self.pos, "full": self.full, "tables": tables, "pools": pools}
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self.pos, self.full = state["pos"], state["full"]
+        self.tables = {name: Staged(host, HOST) for name, host in state["tables"].items()}
+        for key, pool in self.pools.items():
+            pool.restore(state["pools"][key])
