@@ -1,0 +1,648 @@
+"""REINFORCE (Williams 1992) as an SB3 on-policy algorithm."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any, ClassVar, TypeVar
+
+import numpy as np
+import psutil
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.maskable.utils import is_masking_supported
+from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
+from stable_baselines3.common.policies import (
+    ActorCriticCnnPolicy,
+    ActorCriticPolicy,
+    BasePolicy,
+    MultiInputActorCriticPolicy,
+)
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TensorDict
+from stable_baselines3.common.utils import LinearSchedule, explained_variance
+from stable_baselines3.common.vec_env import VecEnv
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from sb3_ext.acceleration import MODES
+from sb3_ext.acting.actor import Observation
+from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
+from sb3_ext.persistence import ResumableAlgorithm
+from sb3_ext.policy_gradient.baselines import RunningMean, ValueHead
+from sb3_ext.policy_gradient.buffer import EpisodeBuffer, EpisodeSamples
+from sb3_ext.policy_gradient.losses import baseline_loss, normalized, policy_gradient_loss, total_variance
+from sb3_ext.policy_gradient.policies import GaussianPolicy, ScorePolicy, SoftmaxPolicy, acts_as_built
+from sb3_ext.policy_gradient.returns import differential_returns, reward_to_go, trajectory_returns
+from sb3_ext.policy_gradient.sampler import ActionSampler, acting_plan
+from sb3_ext.policy_gradient.scores import squared_gradient_norms
+
+SelfREINFORCE = TypeVar("SelfREINFORCE", bound="REINFORCE")
+
+DEFAULT_LEARNING_RATE = LinearSchedule(3e-3, 3e-4, 1.0)
+DEFAULT_STEPS_PER_UPDATE = 1000
+DEFAULT_N_STEPS = 128
+DEFAULT_MAX_EPISODE_STEPS = 100_000
+DEFAULT_VF_COEF = 0.5
+DEFAULT_VF_STEPS = 5
+
+# A rollout goes through the network in pieces of at most so many steps and so many numbers, which bounds memory.
+_MAX_STEPS_AT_ONCE = 2**14
+_MAX_NUMBERS_AT_ONCE = 2**24
+
+_ALIAS_EXTRACTORS = {
+    ActorCriticPolicy: FlattenExtractor,
+    ActorCriticCnnPolicy: NatureCNN,
+    MultiInputActorCriticPolicy: CombinedExtractor,
+}
+
+
+class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
+    """REINFORCE: one step along the mean over episodes of Σₜ (Gₜ − B) ∇log π(aₜ|sₜ), then a fit of the baseline B.
+
+    :param policy: "MlpPolicy", "CnnPolicy" or "MultiInputPolicy", which give a ``SoftmaxPolicy`` or a
+        ``GaussianPolicy`` to suit the action space; or an ``ActorCriticPolicy`` class
+    :param env: The environment to learn from, or its id
+    :param learning_rate: A number, or a function of the progress remaining (from 1 to 0). By default it falls
+        linearly from 3e-3 to 3e-4
+    :param n_episodes: Whole episodes per update: each env gives ⌈n_episodes / n_envs⌉, then all start afresh. By
+        default, as many as make 1000 steps at the previous rollout's mean length
+    :param n_steps: Steps per env and update, for ``returns="average_reward"``; 128 by default
+    :param max_episode_steps: The length at which an episode that has not ended is an error. By default 100,000, or
+        fewer if the observations would fill a quarter of the machine's memory
+    :param returns: "reward_to_go"; "trajectory", R(τ) for every step; or "average_reward", for continuing tasks
+    :param baseline: "value", a learned B(s); "constant", an estimated one; a number; or "none"
+    :param optimal_baseline: Fit the baseline with weights ‖∇log π‖², which gives the one of least variance
+    :param gamma: Discount factor; by default 0.99, and 1 for ``returns="average_reward"``
+    :param normalize_advantage: Standardize Gₜ − B over the rollout, at the price of a small bias
+    :param ent_coef: Weight of the entropy bonus
+    :param vf_coef: Weight of the learned baseline's loss; 0.5 by default
+    :param vf_steps: Gradient steps on the learned baseline after each policy step; 5 by default
+    :param max_grad_norm: The norm that gradients are clipped to, or None
+    :param log_gradient_variance: Log ``train/gradient_variance``, the total variance of one episode's estimate
+    :param accelerate: "auto", "always" (raises when it cannot) or "never": whether acting is compiled on a CPU, or
+        runs as a CUDA graph
+    :param stats_window_size: The number of episodes that logged means are taken over
+    :param tensorboard_log: Where to write TensorBoard logs, or None
+    :param policy_kwargs: Keyword arguments of the policy
+    :param verbose: 0 for no output, 1 for information, 2 for debug messages
+    :param seed: Seed for the pseudo random generators
+    :param device: The device to run on; "auto" takes a GPU if there is one
+    :param _init_setup_model: Whether to build the network at once
+    """
+
+    algorithm_name = "REINFORCE"
+    # Stand-ins until the action space is known.
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
+        "MlpPolicy": ActorCriticPolicy,
+        "CnnPolicy": ActorCriticCnnPolicy,
+        "MultiInputPolicy": MultiInputActorCriticPolicy,
+    }
+
+    rollout_buffer: EpisodeBuffer  # type: ignore[assignment]
+
+    def __init__(
+        self,
+        policy: str | type[ActorCriticPolicy],
+        env: GymEnv | str,
+        learning_rate: float | Schedule = DEFAULT_LEARNING_RATE,
+        n_episodes: int | None = None,
+        n_steps: int | None = None,
+        max_episode_steps: int | None = None,
+        returns: str = "reward_to_go",
+        baseline: str | float = "value",
+        optimal_baseline: bool = False,
+        gamma: float | None = None,
+        normalize_advantage: bool = False,
+        ent_coef: float = 0.0,
+        vf_coef: float | None = None,
+        vf_steps: int | None = None,
+        max_grad_norm: float | None = 0.5,
+        log_gradient_variance: bool = False,
+        accelerate: str = "auto",
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,
+            n_steps=n_steps,  # type: ignore[arg-type]
+            gamma=gamma,  # type: ignore[arg-type]
+            gae_lambda=1.0,
+            ent_coef=ent_coef,
+            vf_coef=vf_coef,  # type: ignore[arg-type]
+            max_grad_norm=max_grad_norm,  # type: ignore[arg-type]
+            use_sde=False,
+            sde_sample_freq=-1,
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            policy_kwargs=policy_kwargs,
+            verbose=verbose,
+            seed=seed,
+            device=device,
+            _init_setup_model=False,
+        )
+        self.n_episodes = n_episodes
+        self.max_episode_steps = max_episode_steps
+        self.returns = returns
+        self.baseline = baseline
+        self.optimal_baseline = optimal_baseline
+        self.normalize_advantage = normalize_advantage
+        self.vf_steps = vf_steps
+        self.log_gradient_variance = log_gradient_variance
+        self.accelerate = accelerate
+
+        self._policy_defaults: dict[str, Any] = {}
+        self._constant_baseline = RunningMean()
+        self._score_weight = RunningMean()
+        self._average_reward = RunningMean()
+        self._mean_episode_length = math.inf
+        self._use_masking = False
+        # Vector steps over all calls of ``learn``, and the same plus those budgeted when this run began.
+        self._n_acting_calls = 0
+        self._planned_acting_calls = 0
+        # True from a rollout's start until it is handed to ``train``. Only then is the buffer saved with the model.
+        self._rollout_open = False
+        self._step_in_hand: tuple | None = None
+        self._sampler: ActionSampler | None = None
+        # Whether new weights now make the open rollout another policy's: not in ``load``, nor inside ``learn``.
+        self._paused = False
+
+        if _init_setup_model:
+            self._setup_model()
+
+    def _setup_model(self) -> None:
+        if self.gamma is None:
+            self.gamma = 0.99 if self._episodic else 1.0
+        self._check_settings()
+        self._setup_lr_schedule()
+        self.set_random_seed(self.seed)
+
+        if self.policy_class in _ALIAS_EXTRACTORS:
+            self._policy_defaults = {"features_extractor_class": _ALIAS_EXTRACTORS[self.policy_class]}  # type: ignore[index]
+            self.policy_class = GaussianPolicy if isinstance(self.action_space, spaces.Box) else SoftmaxPolicy
+        if not issubclass(self.policy_class, ActorCriticPolicy):
+            raise ValueError(f"policy ({self.policy_class.__name__}) must be an alias or an ActorCriticPolicy class")
+        arguments = self._policy_defaults | self.policy_kwargs
+        self.policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **arguments)
+        self.policy = self.policy.to(self.device)
+        if self.policy.use_sde:
+            raise ValueError("use_sde (True) is not supported: REINFORCE needs independent noise at every step")
+        if self.policy.features_extractor_class is FlattenExtractor:
+            self._maybe_recommend_cpu(self.policy_class.__name__)
+
+        saved = getattr(self, "rollout_buffer", None)
+        if saved is not None and (saved.n_envs, saved.episodic) == (self.n_envs, self._episodic):
+            saved.device = self.device
+        else:
+            self.rollout_buffer = EpisodeBuffer(self.observation_space, self.action_space, self.device, self.n_envs)
+            self._rollout_open = False
+
+    def _check_settings(self) -> None:
+        if not isinstance(self.action_space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
+            raise ValueError(f"The action space {self.action_space} is not Box, Discrete, MultiDiscrete or MultiBinary")
+        require_choice("returns", self.returns, ("reward_to_go", "trajectory", "average_reward"))
+        require_choice("accelerate", self.accelerate, MODES)
+        for name in ("optimal_baseline", "normalize_advantage", "log_gradient_variance"):
+            require_choice(name, getattr(self, name), (True, False))
+        if self.baseline is None or isinstance(self.baseline, str):
+            if self.baseline not in ("value", "constant", "none"):
+                raise ValueError(f"baseline ({self.baseline!r}) must be 'value', 'constant', 'none' or a number")
+        else:
+            require_number("baseline", self.baseline)
+        if not callable(self.learning_rate):
+            require_number("learning_rate", self.learning_rate, 0)
+        require_number("gamma", self.gamma, 0, 1)
+        require_number("ent_coef", self.ent_coef)
+        if self.vf_coef is not None:
+            require_number("vf_coef", self.vf_coef, 0)
+        if self.max_grad_norm not in (None, math.inf):
+            require_number("max_grad_norm", self.max_grad_norm, 0, above_low=True)
+        for name in ("n_episodes", "n_steps", "max_episode_steps", "vf_steps"):
+            if getattr(self, name) is not None:
+                require_integer(name, getattr(self, name))
+
+        for name, applies, other in (
+            ("n_episodes", self._episodic, "returns"),
+            ("max_episode_steps", self._episodic, "returns"),
+            ("n_steps", not self._episodic, "returns"),
+            ("vf_coef", self.baseline == "value", "baseline"),
+            ("vf_steps", self.baseline == "value", "baseline"),
+            ("optimal_baseline", self.baseline in ("value", "constant"), "baseline"),
+            # Centring the advantages would cancel any constant.
+            ("normalize_advantage", self.baseline in ("value", "none"), "baseline"),
+        ):
+            value = getattr(self, name)
+            if not applies and value is not None and value is not False:
+                raise ValueError(
+                    f"{name} ({value!r}) does not apply with {other}={getattr(self, other)!r}; "
+                    f"leave it unset, or change {other}"
+                )
+        if self.log_gradient_variance and self.n_envs == 1 and (self.n_episodes == 1 or not self._episodic):
+            way_out = "n_episodes of 2 or more" if self._episodic else "2 or more envs"
+            raise ValueError(f"log_gradient_variance (True) needs independent trajectories to compare: use {way_out}")
+
+    @property
+    def _episodic(self) -> bool:
+        return self.returns != "average_reward"
+
+    @property
+    def constant_baseline(self) -> float:
+        """The B of the next update, unless the baseline is ``"value"``."""
+        if self.baseline == "constant":
+            return self._constant_baseline.value
+        return 0.0 if isinstance(self.baseline, str) else float(self.baseline)
+
+    # Collecting
+
+    def learn(
+        self: SelfREINFORCE,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = 1,
+        tb_log_name: str = "REINFORCE",
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        use_masking: bool | None = None,
+    ) -> SelfREINFORCE:
+        """Train for at least ``total_timesteps`` env steps: the last rollout is always finished.
+
+        :param total_timesteps: The budget, which counts the steps of envs that wait for the others too
+        :param callback: Called at every step, as in SB3
+        :param log_interval: The number of updates between logs, or None
+        :param tb_log_name: The name of the run in TensorBoard
+        :param reset_num_timesteps: Whether to start a new run; if not, an open rollout carries on
+        :param progress_bar: Whether to show one
+        :param use_masking: Whether to obey the env's ``action_masks()``. By default they are obeyed if it has them,
+            and ``resume`` does as the interrupted run did
+        """
+        self._check_settings()
+        if self.env is not None:
+            self._choose_masking(self.env, use_masking)
+        if reset_num_timesteps or self.rollout_buffer.masked != self._use_masking:
+            self._rollout_open = False
+        elif self._rollout_open and self._last_obs is None:
+            self.rollout_buffer.cut_open_episodes()
+        if not self._resuming:
+            self._planned_acting_calls = self._n_acting_calls + int(total_timesteps) // self.n_envs
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
+        )
+        assert self.env is not None
+
+        self._paused = False
+        try:
+            iteration = 0
+            callback.on_training_start(locals(), globals())
+            while self.num_timesteps < total_timesteps or self._rollout_open:
+                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self._quota()):
+                    break
+                iteration += 1
+                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
+                if log_interval is not None and iteration % log_interval == 0:
+                    self.dump_logs(iteration)
+                self.train()
+            callback.on_training_end()
+        finally:
+            self._paused = True
+        return self
+
+    def _choose_masking(self, env: VecEnv, use_masking: bool | None) -> None:
+        require_choice("use_masking", use_masking, (None, True, False))
+        possible = not isinstance(self.action_space, spaces.Box) and is_masking_supported(env)
+        if use_masking is None:
+            use_masking = self._use_masking if self._resuming else possible
+        if use_masking and not possible:
+            raise ValueError(
+                "use_masking (True) needs discrete actions and an env with action_masks(); "
+                "wrap it in sb3-contrib's ActionMasker, or pass use_masking=False"
+            )
+        if use_masking and not acts_as_built(self.policy):
+            raise ValueError(
+                f"The env has action masks, but {type(self.policy).__name__} draws its actions itself; "
+                "use SoftmaxPolicy's own forward pass, or pass use_masking=False"
+            )
+        self._use_masking = use_masking
+
+    def _quota(self) -> int:
+        """What each env gives to the next rollout. It is fixed beforehand, so it cannot favour any episode."""
+        if not self._episodic:
+            return self.n_steps or DEFAULT_N_STEPS
+        fewest = 2 if self.log_gradient_variance else 1
+        n_episodes = self.n_episodes or max(DEFAULT_STEPS_PER_UPDATE / self._mean_episode_length, fewest)
+        return math.ceil(n_episodes / self.n_envs)
+
+    def _episode_limit(self) -> float:
+        if not self._episodic:
+            return math.inf
+        step_bytes = sum(part.nbytes for part in tree_leaves(self._last_obs))
+        affordable = psutil.virtual_memory().total // (4 * step_bytes) if step_bytes > 1024 else math.inf
+        return self.max_episode_steps or min(DEFAULT_MAX_EPISODE_STEPS, affordable)
+
+    def _current_sampler(self, env: VecEnv, obs: Observation) -> ActionSampler:
+        plan = acting_plan(self.accelerate, self.policy, self._planned_acting_calls)
+        if self._sampler is None or self._sampler.settings != (self.policy, env, self._use_masking, plan):
+            if self.verbose >= 1:
+                print(plan)
+            self._sampler = ActionSampler(self.policy, env, obs, self._use_masking, plan)
+        return self._sampler
+
+    def _start_rollout(self, env: VecEnv, quota: int) -> None:
+        if self._last_obs is None or (self._episodic and not np.all(self._last_episode_starts)):  # type: ignore[arg-type]
+            # An episode that an earlier policy began must not reach into this rollout.
+            self._last_obs = None
+            self._move_to(env.reset(), np.ones(env.num_envs, dtype=bool))
+        self.rollout_buffer.reset(quota, episodic=self._episodic, masked=self._use_masking)
+        self._rollout_open = True
+
+    def _move_to(self, obs: Any, episode_starts: np.ndarray) -> None:
+        self._last_obs, self._last_episode_starts = obs, episode_starts
+
+    def collect_rollouts(  # type: ignore[override]
+        self, env: VecEnv, callback: BaseCallback, rollout_buffer: EpisodeBuffer, n_rollout_steps: int
+    ) -> bool:
+        """Fill the buffer from the current policy, or finish filling it, and compute its advantages.
+
+        :param env: The training env
+        :param callback: Called at each step, and at the start and the end of the rollout
+        :param rollout_buffer: The model's buffer
+        :param n_rollout_steps: Episodes from each env, or steps for ``returns="average_reward"``
+        :return: False if a callback stopped the run
+        """
+        self.policy.set_training_mode(False)
+        if not self._rollout_open:
+            self._start_rollout(env, n_rollout_steps)
+        limit = self._episode_limit()
+        callback.on_rollout_start()
+        obs: Any = self._last_obs
+        sampler = self._current_sampler(env, obs)
+
+        in_callback = False
+        try:
+            require_finite("observation", obs)
+            while not rollout_buffer.full:
+                n_steps = rollout_buffer.n_vector_steps  # For callbacks, as in SB3.
+                if rollout_buffer.longest_open_episode >= limit:
+                    self._rollout_open = False
+                    raise ValueError(
+                        f"An episode has not ended after max_episode_steps ({limit}) steps. Raise that limit, wrap the "
+                        'env in TimeLimit, or use returns="average_reward" if the task never ends'
+                    )
+                obs = self._last_obs
+                actions, clipped_actions, action_masks = sampler(obs, self._rng)
+                new_obs, rewards, dones, infos = env.step(clipped_actions)
+                self.num_timesteps += env.num_envs
+                self._n_acting_calls += 1
+                require_finite("reward", rewards)
+                require_finite("observation", new_obs)  # type: ignore[arg-type]
+
+                self._step_in_hand = (obs, actions, rewards, new_obs, dones, infos, action_masks)
+                in_callback = True
+                callback.update_locals(locals())
+                carry_on = callback.on_step()
+                in_callback = False
+                self._finish_step()
+                if not carry_on:
+                    return False
+        except BaseException:
+            if in_callback:
+                self._finish_step()
+            else:
+                # The envs may be anywhere in a step, so the next ``learn`` resets them.
+                self._step_in_hand = self._last_obs = None
+            raise
+
+        rollout_buffer.close()
+        self._compute_advantages()
+        callback.update_locals(locals())
+        callback.on_rollout_end()
+
+        self._rollout_open = False
+        lengths = rollout_buffer.trajectory_lengths
+        self.logger.record("rollout/used_steps", rollout_buffer.size())
+        if self._episodic:
+            self._mean_episode_length = float(lengths.mean())
+        else:
+            self._average_reward.update(rollout_buffer.rewards, len(lengths))
+            self.logger.record("rollout/average_reward", self._average_reward.value)
+        return True
+
+    def _finish_step(self) -> None:
+        step, self._step_in_hand = self._step_in_hand, None
+        if step is None:
+            return
+        *_, new_obs, dones, infos, _ = step
+        # Logging the extra episodes of envs that wait for the others would favour short ones.
+        counted = self.rollout_buffer.active
+        self._last_obs = None
+        self.rollout_buffer.add(*step)
+        self._move_to(new_obs, dones)
+        if len(counted) < self.n_envs:
+            infos, dones = [infos[env] for env in counted], dones[counted]
+        self._update_info_buffer(infos, dones)
+
+    def _max_steps_at_once(self) -> int:
+        numbers = spaces.flatdim(self.observation_space)
+        return max(min(_MAX_STEPS_AT_ONCE, _MAX_NUMBERS_AT_ONCE // numbers), 4)
+
+    def _pieces(self, n_steps: int) -> list[slice]:
+        """Nearly equal ranges of steps: batch norm could not take a last one of a single step."""
+        n_pieces = math.ceil(n_steps / self._max_steps_at_once())
+        return [slice(*bounds) for bounds in pairwise(n_steps * k // n_pieces for k in range(n_pieces + 1))]
+
+    @th.no_grad()
+    def _values(self, observations: Observation) -> np.ndarray:
+        pieces = self._pieces(len(tree_leaves(observations)[0]))
+        values = [self.policy.predict_values(self.rollout_buffer.tensors(observations, rows)) for rows in pieces]
+        return th.cat(values).flatten().cpu().numpy()
+
+    def _final_values(self) -> np.ndarray:
+        """V(s_T) where an episode was cut short, if the baseline is a value function; zero elsewhere."""
+        values = np.zeros(self.rollout_buffer.size())
+        if self.baseline == "value" and not self.optimal_baseline:
+            rows, observations = self.rollout_buffer.final_observations()
+            if observations is not None:
+                values[rows] = self._values(observations)
+        return values
+
+    def _compute_advantages(self) -> None:
+        buffer = self.rollout_buffer
+        rewards = buffer.rewards.astype(np.float64)
+        if self.returns == "trajectory":
+            returns = trajectory_returns(rewards, buffer.ends, self.gamma)
+        elif self.returns == "reward_to_go":
+            returns = reward_to_go(rewards, buffer.ends, self.gamma, self._final_values())
+        else:
+            average = self._average_reward.value if self._average_reward.weight else float(rewards.mean())
+            returns = differential_returns(rewards, buffer.ends, self.gamma, average, self._final_values())
+        if self.baseline == "value":
+            buffer.values = self._values(buffer.observations)
+        else:
+            buffer.values = np.full(len(returns), self.constant_baseline, dtype=np.float32)
+        buffer.returns = returns.astype(np.float32)
+        buffer.advantages = (returns - buffer.values).astype(np.float32)
+
+    # Learning
+
+    def train(self) -> None:
+        """Take one policy gradient step on the rollout, then fit the baseline to it."""
+        buffer = self.rollout_buffer
+        require_finite("return minus its baseline", buffer.advantages)
+        self._update_learning_rate(self.policy.optimizer)
+        advantages = normalized(buffer.advantages) if self.normalize_advantage else buffer.advantages
+
+        # Scores are those of the policy that acted, so they come before the step and in evaluation mode.
+        self.policy.set_training_mode(False)
+        weights = self._squared_score_norms() if self.optimal_baseline else None
+        if self.log_gradient_variance:
+            self._log_gradient_variance(advantages)
+
+        self.policy.set_training_mode(buffer.size() > 1)
+        self._step_policy(advantages)
+        if self.baseline == "value":
+            self._fit_value_baseline(weights)
+        elif self.baseline == "constant":
+            returns = buffer.returns[buffer.ends] if self._fits_whole_trajectories else buffer.returns
+            self._constant_baseline.update(returns, len(buffer.trajectory_lengths), weights)
+            self.logger.record("train/baseline", self.constant_baseline)
+
+        self._n_updates += 1
+        self.logger.record("train/n_updates", self._n_updates, exclude="tensorboard")
+        if hasattr(self.policy, "log_std"):
+            self.logger.record("train/std", self.policy.log_std.exp().mean().item())
+
+    @property
+    def _fits_whole_trajectories(self) -> bool:
+        return self.returns == "trajectory" and self.baseline == "constant"
+
+    def _evaluate(self, batch: EpisodeSamples) -> tuple[th.Tensor, th.Tensor]:
+        """log π(aₜ|sₜ) and the entropy of π(·|sₜ), each (steps,)."""
+        if isinstance(self.policy, ScorePolicy) and acts_as_built(self.policy):
+            distribution = self.policy.get_distribution(batch.observations, batch.action_masks)
+            log_probs, entropy = distribution.log_prob(batch.actions), distribution.entropy()
+        else:
+            actions = batch.actions.flatten() if isinstance(self.action_space, spaces.Discrete) else batch.actions
+            _, log_probs, entropy = self.policy.evaluate_actions(batch.observations, actions)
+        return log_probs, -log_probs if entropy is None else entropy
+
+    def _squared_norms(self, lengths: np.ndarray, coefficients: np.ndarray) -> np.ndarray:
+        """‖Σₜ cₜ ∇log π(aₜ|sₜ)‖² for each group of consecutive steps."""
+        buffer = self.rollout_buffer
+
+        def terms(rows: slice) -> th.Tensor:
+            return buffer.tensors(coefficients, rows) * self._evaluate(buffer.samples(rows))[0]
+
+        return squared_gradient_norms(self.policy, terms, lengths, self._max_steps_at_once())
+
+    def _squared_score_norms(self) -> np.ndarray:
+        ones = np.ones(self.rollout_buffer.size(), dtype=int)
+        lengths = self.rollout_buffer.trajectory_lengths if self._fits_whole_trajectories else ones
+        return self._squared_norms(lengths, ones)
+
+    def _log_gradient_variance(self, advantages: np.ndarray) -> None:
+        lengths = self.rollout_buffer.trajectory_lengths
+        if len(lengths) > 1:
+            coefficients = advantages * (len(lengths) / self._n_samples())
+            (of_sum,) = self._squared_norms(lengths.sum(keepdims=True), coefficients)
+            variance = total_variance(self._squared_norms(lengths, coefficients), of_sum)
+            self.logger.record("train/gradient_variance", variance)
+
+    def _n_samples(self) -> int:
+        """What the sum over steps is divided by. The steps of whole episodes would not do: their number is random."""
+        return len(self.rollout_buffer.trajectory_lengths) if self._episodic else self.rollout_buffer.size()
+
+    def _step_policy(self, advantages: np.ndarray) -> None:
+        buffer = self.rollout_buffer
+        n_samples = self._n_samples()
+        totals = th.zeros(2, device=self.device)
+
+        def loss(rows: slice) -> th.Tensor:
+            log_probs, entropy = self._evaluate(buffer.samples(rows))
+            policy_loss = policy_gradient_loss(log_probs, buffer.tensors(advantages, rows)).sum()
+            entropy_loss = -entropy.sum()
+            totals.add_(th.stack([policy_loss, entropy_loss]).detach())
+            return (policy_loss + self.ent_coef * entropy_loss if self.ent_coef else policy_loss) / n_samples
+
+        self.logger.record("train/gradient_norm", self._descend(loss))
+        policy_loss, entropy_loss = (totals / buffer.size()).tolist()
+        self.logger.record("train/policy_loss", policy_loss)
+        self.logger.record("train/entropy_loss", entropy_loss)
+
+    def _fit_value_baseline(self, score_weights: np.ndarray | None) -> None:
+        buffer = self.rollout_buffer
+        weights = np.ones(buffer.size(), dtype=np.float32)
+        if score_weights is not None:
+            # Dividing by this rollout's own mean would erase the weights of a rollout of one step.
+            self._score_weight.update(score_weights, len(buffer.trajectory_lengths))
+            weights = score_weights / (self._score_weight.value or 1.0)
+        head = self.policy.value_net
+        scale = head.rescale(buffer.returns, buffer.values) if isinstance(head, ValueHead) else 1.0
+        coefficient = (DEFAULT_VF_COEF if self.vf_coef is None else self.vf_coef) / (buffer.size() * scale**2)
+
+        def loss(rows: slice) -> th.Tensor:
+            values = self.policy.predict_values(buffer.tensors(buffer.observations, rows)).flatten()
+            errors = baseline_loss(values, buffer.tensors(buffer.returns, rows), buffer.tensors(weights, rows))
+            return coefficient * errors.sum()
+
+        for _ in range(self.vf_steps or DEFAULT_VF_STEPS):
+            self._descend(loss)
+        self.logger.record("train/value_loss", float(np.mean(weights * (buffer.returns - buffer.values) ** 2)))
+        self.logger.record("train/explained_variance", explained_variance(buffer.values, buffer.returns))
+
+    def _descend(self, loss: Callable[[slice], th.Tensor]) -> float:
+        """Take one optimizer step on the sum of ``loss`` over the rollout. Return the gradient's norm, unclipped."""
+        # An optimizer skips parameters without a gradient, so the policy and the baseline can share one.
+        self.policy.optimizer.zero_grad(set_to_none=True)
+        for rows in self._pieces(self.rollout_buffer.size()):
+            loss(rows).backward()
+        parameters = [p for group in self.policy.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True)
+        size = norm.item()
+        if not math.isfinite(size):
+            raise ValueError(f"The gradient's norm is {size}; lower learning_rate, or scale rewards with VecNormalize")
+        if self.max_grad_norm is not None and size > self.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
+        self.policy.optimizer.step()
+        return size
+
+    # Using and saving
+
+    def predict(
+        self,
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        action_masks: np.ndarray | None = None,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """As in SB3, with sb3-contrib's ``action_masks``: true where an action is allowed."""
+        if action_masks is None:
+            return super().predict(observation, state, episode_start, deterministic)
+        if not isinstance(self.policy, ScorePolicy):
+            raise ValueError(f"action_masks need a SoftmaxPolicy, but the policy is {type(self.policy).__name__}")
+        return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
+
+    def set_parameters(
+        self, load_path_or_dict: str | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
+    ) -> None:
+        """As in SB3. Between runs it also drops an open rollout, which the old weights collected."""
+        super().set_parameters(load_path_or_dict, exact_match, device)
+        if self._paused:
+            self._rollout_open = False
+
+    @classmethod
+    def load(cls: type[SelfREINFORCE], *args: Any, **kwargs: Any) -> SelfREINFORCE:
+        """As in SB3. The file includes an open rollout, so ``resume()`` carries on from the very step."""
+        model = super().load(*args, **kwargs)
+        model._paused = True
+        return model
+
+    def _excluded_save_params(self) -> list[str]:
+        excluded = [*super()._excluded_save_params(), "_step_in_hand", "_sampler", "_paused"]
+        return [name for name in excluded if name != "rollout_buffer" or not self._rollout_open]

@@ -1,0 +1,77 @@
+"""Draws the actions that REINFORCE collects with, on the cheapest path that is safe."""
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from sb3_contrib.common.maskable.utils import get_action_masks
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.vec_env import VecEnv
+from torch.utils._pytree import tree_map
+
+from sb3_ext.acceleration import Plan, capture_obstacle, has_hooks, make_plan
+from sb3_ext.acting import Actor
+from sb3_ext.acting.actor import Observation
+from sb3_ext.policy_gradient.buffer import single_precision
+from sb3_ext.policy_gradient.policies import ScorePolicy, acts_as_built
+
+# Compiling takes seconds and saves microseconds a call. Capturing a CUDA graph takes milliseconds.
+_CALLS_TO_REPAY = {"cpu": 1_500_000, "cuda": 1_000}
+
+
+def acting_plan(mode: str, policy: ActorCriticPolicy, n_calls: int) -> Plan:
+    """The path to act on.
+
+    :param mode: the ``accelerate`` argument
+    :param n_calls: the vector steps taken so far and still budgeted
+    """
+    obstacle = None
+    if not acts_as_built(policy):
+        obstacle = f"{type(policy).__name__} draws its actions itself"
+    elif has_hooks(policy):
+        obstacle = "the policy has hooks"
+    doubt = capture_obstacle(policy)
+    if n_calls < _CALLS_TO_REPAY.get(policy.device.type, 0):
+        doubt = "the run is too short to repay the start-up"
+    return make_plan(mode, policy.device, obstacle=obstacle, doubt=doubt)
+
+
+class ActionSampler:
+    """Samples a ~ π(·|s) for every env of a ``VecEnv``.
+
+    :param policy: one of ours acts on noise from the agent's generator; any other, through its ``forward``
+    :param obs: like the observations of every later call
+    :param masked: whether to ask the env for action masks
+    """
+
+    def __init__(self, policy: ActorCriticPolicy, env: VecEnv, obs: Observation, masked: bool, plan: Plan) -> None:
+        self.settings = (policy, env, masked, plan)
+        self._env, self._masked = env, masked
+        self._ours = policy if isinstance(policy, ScorePolicy) and acts_as_built(policy) else None
+        self._shape = (env.num_envs, *(policy.action_space.shape or ()))
+        self._box = policy.action_space if isinstance(policy.action_space, spaces.Box) else None
+
+        def forward(obs: th.Tensor, noise: None, masks: None) -> th.Tensor:
+            return policy(obs)[0]
+
+        noise, masks = self._other_inputs(np.random.default_rng(0))
+        examples = [tree_map(single_precision, obs), None if noise is None else single_precision(noise), masks]
+        function = forward if self._ours is None else self._ours.act
+        self._actor = Actor(function, examples, plan, policy.device, list(policy.parameters()))
+
+    def _other_inputs(self, rng: np.random.Generator) -> tuple[np.ndarray | None, np.ndarray | None]:
+        if self._ours is None:
+            return None, None
+        n_envs = self._shape[0]
+        masks = (
+            self._ours.check_masks(get_action_masks(self._env).reshape(n_envs, -1), n_envs) if self._masked else None
+        )
+        return self._ours.draw_noise(rng, n_envs), masks
+
+    def __call__(self, obs: Observation, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+        """Return the samples, the same clipped to the action space, and the masks that they obey."""
+        noise, masks = self._other_inputs(rng)
+        actions = self._actor(obs, noise, masks)
+        if self._box is None:
+            return actions, actions, masks
+        actions = actions.reshape(self._shape)
+        return actions, np.minimum(np.maximum(actions, self._box.low), self._box.high), masks
