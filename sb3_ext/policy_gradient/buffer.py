@@ -122,7 +122,7 @@ class EpisodeBuffer(BaseBuffer):
 
         ended = []
         if np.count_nonzero(dones):
-            for index in np.flatnonzero(dones[active]):
+            for index in np.flatnonzero(dones[active]).tolist():
                 info = infos[active[index]]
                 if info.get("TimeLimit.truncated") and info.get("terminal_observation") is not None:
                     self._cut_at(start + index, info["terminal_observation"])

@@ -2,16 +2,13 @@
 
 import math
 from collections.abc import Callable
-from itertools import pairwise
-from typing import Any, ClassVar, TypeVar
+from functools import partial
+from itertools import cycle, islice, pairwise
+from typing import Any, ClassVar
 
 import numpy as np
-import psutil
 import torch as th
 from gymnasium import spaces
-from sb3_contrib.common.maskable.utils import is_masking_supported
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import (
     ActorCriticCnnPolicy,
     ActorCriticPolicy,
@@ -19,32 +16,27 @@ from stable_baselines3.common.policies import (
     MultiInputActorCriticPolicy,
 )
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
-from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TensorDict
+from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule, explained_variance
-from stable_baselines3.common.vec_env import VecEnv
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from sb3_ext.acceleration import MODES
 from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
-from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.policy_gradient.baselines import RunningMean, ValueHead
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer, EpisodeSamples
+from sb3_ext.policy_gradient.collection import EpisodeCollector
 from sb3_ext.policy_gradient.losses import baseline_loss, normalized, policy_gradient_loss, total_variance
 from sb3_ext.policy_gradient.policies import GaussianPolicy, ScorePolicy, SoftmaxPolicy, acts_as_built
 from sb3_ext.policy_gradient.returns import differential_returns, reward_to_go, trajectory_returns
-from sb3_ext.policy_gradient.sampler import ActionSampler, acting_plan
 from sb3_ext.policy_gradient.scores import squared_gradient_norms
 
-SelfREINFORCE = TypeVar("SelfREINFORCE", bound="REINFORCE")
-
 DEFAULT_LEARNING_RATE = LinearSchedule(3e-3, 3e-4, 1.0)
-DEFAULT_STEPS_PER_UPDATE = 1000
-DEFAULT_N_STEPS = 128
-DEFAULT_MAX_EPISODE_STEPS = 100_000
 DEFAULT_VF_COEF = 0.5
 DEFAULT_VF_STEPS = 5
+# The baseline's steps share out the rollout, as long as each gets this many env steps.
+_MIN_VF_BATCH = 200
 
 # A rollout goes through the network in pieces of at most so many steps and so many numbers, which bounds memory.
 _MAX_STEPS_AT_ONCE = 2**14
@@ -57,7 +49,7 @@ _ALIAS_EXTRACTORS = {
 }
 
 
-class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
+class REINFORCE(EpisodeCollector):
     """REINFORCE: one step along the mean over episodes of Σₜ (Gₜ − B) ∇log π(aₜ|sₜ), then a fit of the baseline B.
 
     :param policy: "MlpPolicy", "CnnPolicy" or "MultiInputPolicy", which give a ``SoftmaxPolicy`` or a
@@ -77,7 +69,8 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
     :param normalize_advantage: Standardize Gₜ − B over the rollout, at the price of a small bias
     :param ent_coef: Weight of the entropy bonus
     :param vf_coef: Weight of the learned baseline's loss; 0.5 by default
-    :param vf_steps: Gradient steps on the learned baseline after each policy step; 5 by default
+    :param vf_steps: Gradient steps on the learned baseline after each policy step, on minibatches of 200 env
+        steps or more; 5 by default
     :param max_grad_norm: The norm that gradients are clipped to, or None
     :param log_gradient_variance: Log ``train/gradient_variance``, the total variance of one episode's estimate
     :param accelerate: "auto", "always" (raises when it cannot) or "never": whether acting is compiled on a CPU, or
@@ -98,8 +91,6 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         "CnnPolicy": ActorCriticCnnPolicy,
         "MultiInputPolicy": MultiInputActorCriticPolicy,
     }
-
-    rollout_buffer: EpisodeBuffer  # type: ignore[assignment]
 
     def __init__(
         self,
@@ -162,17 +153,6 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         self._constant_baseline = RunningMean()
         self._score_weight = RunningMean()
         self._average_reward = RunningMean()
-        self._mean_episode_length = math.inf
-        self._use_masking = False
-        # Vector steps over all calls of ``learn``, and the same plus those budgeted when this run began.
-        self._n_acting_calls = 0
-        self._planned_acting_calls = 0
-        # True from a rollout's start until it is handed to ``train``. Only then is the buffer saved with the model.
-        self._rollout_open = False
-        self._step_in_hand: tuple | None = None
-        self._sampler: ActionSampler | None = None
-        # Whether new weights now make the open rollout another policy's: not in ``load``, nor inside ``learn``.
-        self._paused = False
 
         if _init_setup_model:
             self._setup_model()
@@ -189,6 +169,12 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             self.policy_class = GaussianPolicy if isinstance(self.action_space, spaces.Box) else SoftmaxPolicy
         if not issubclass(self.policy_class, ActorCriticPolicy):
             raise ValueError(f"policy ({self.policy_class.__name__}) must be an alias or an ActorCriticPolicy class")
+        for name in ("std", "learn_std", "log_std_init"):
+            if name in self.policy_kwargs and self.policy_class is SoftmaxPolicy:
+                raise ValueError(
+                    f"{name} ({self.policy_kwargs[name]!r}) is for Box actions, not {self.action_space}; "
+                    "take it out of policy_kwargs"
+                )
         arguments = self._policy_defaults | self.policy_kwargs
         self.policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **arguments)
         self.policy = self.policy.to(self.device)
@@ -196,13 +182,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             raise ValueError("use_sde (True) is not supported: REINFORCE needs independent noise at every step")
         if self.policy.features_extractor_class is FlattenExtractor:
             self._maybe_recommend_cpu(self.policy_class.__name__)
-
-        saved = getattr(self, "rollout_buffer", None)
-        if saved is not None and (saved.n_envs, saved.episodic) == (self.n_envs, self._episodic):
-            saved.device = self.device
-        else:
-            self.rollout_buffer = EpisodeBuffer(self.observation_space, self.action_space, self.device, self.n_envs)
-            self._rollout_open = False
+        self._setup_buffer()
 
     def _check_settings(self) -> None:
         if not isinstance(self.action_space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
@@ -228,6 +208,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             if getattr(self, name) is not None:
                 require_integer(name, getattr(self, name))
 
+        switches = ("optimal_baseline", "normalize_advantage")
         for name, applies, other in (
             ("n_episodes", self._episodic, "returns"),
             ("max_episode_steps", self._episodic, "returns"),
@@ -239,7 +220,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             ("normalize_advantage", self.baseline in ("value", "none"), "baseline"),
         ):
             value = getattr(self, name)
-            if not applies and value is not None and value is not False:
+            if not applies and (value if name in switches else value is not None):
                 raise ValueError(
                     f"{name} ({value!r}) does not apply with {other}={getattr(self, other)!r}; "
                     f"leave it unset, or change {other}"
@@ -253,199 +234,17 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         return self.returns != "average_reward"
 
     @property
+    def _fewest_episodes(self) -> int:
+        return 2 if self.log_gradient_variance else 1
+
+    @property
     def constant_baseline(self) -> float:
         """The B of the next update, unless the baseline is ``"value"``."""
         if self.baseline == "constant":
             return self._constant_baseline.value
         return 0.0 if isinstance(self.baseline, str) else float(self.baseline)
 
-    # Collecting
-
-    def learn(
-        self: SelfREINFORCE,
-        total_timesteps: int,
-        callback: MaybeCallback = None,
-        log_interval: int | None = 1,
-        tb_log_name: str = "REINFORCE",
-        reset_num_timesteps: bool = True,
-        progress_bar: bool = False,
-        use_masking: bool | None = None,
-    ) -> SelfREINFORCE:
-        """Train for at least ``total_timesteps`` env steps: the last rollout is always finished.
-
-        :param total_timesteps: The budget, which counts the steps of envs that wait for the others too
-        :param callback: Called at every step, as in SB3
-        :param log_interval: The number of updates between logs, or None
-        :param tb_log_name: The name of the run in TensorBoard
-        :param reset_num_timesteps: Whether to start a new run; if not, an open rollout carries on
-        :param progress_bar: Whether to show one
-        :param use_masking: Whether to obey the env's ``action_masks()``. By default they are obeyed if it has them,
-            and ``resume`` does as the interrupted run did
-        """
-        self._check_settings()
-        if self.env is not None:
-            self._choose_masking(self.env, use_masking)
-        if reset_num_timesteps or self.rollout_buffer.masked != self._use_masking:
-            self._rollout_open = False
-        elif self._rollout_open and self._last_obs is None:
-            self.rollout_buffer.cut_open_episodes()
-        if not self._resuming:
-            self._planned_acting_calls = self._n_acting_calls + int(total_timesteps) // self.n_envs
-        total_timesteps, callback = self._setup_learn(
-            total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
-        )
-        assert self.env is not None
-
-        self._paused = False
-        try:
-            iteration = 0
-            callback.on_training_start(locals(), globals())
-            while self.num_timesteps < total_timesteps or self._rollout_open:
-                if not self.collect_rollouts(self.env, callback, self.rollout_buffer, self._quota()):
-                    break
-                iteration += 1
-                self._update_current_progress_remaining(self.num_timesteps, total_timesteps)
-                if log_interval is not None and iteration % log_interval == 0:
-                    self.dump_logs(iteration)
-                self.train()
-            callback.on_training_end()
-        finally:
-            self._paused = True
-        return self
-
-    def _choose_masking(self, env: VecEnv, use_masking: bool | None) -> None:
-        require_choice("use_masking", use_masking, (None, True, False))
-        possible = not isinstance(self.action_space, spaces.Box) and is_masking_supported(env)
-        if use_masking is None:
-            use_masking = self._use_masking if self._resuming else possible
-        if use_masking and not possible:
-            raise ValueError(
-                "use_masking (True) needs discrete actions and an env with action_masks(); "
-                "wrap it in sb3-contrib's ActionMasker, or pass use_masking=False"
-            )
-        if use_masking and not acts_as_built(self.policy):
-            raise ValueError(
-                f"The env has action masks, but {type(self.policy).__name__} draws its actions itself; "
-                "use SoftmaxPolicy's own forward pass, or pass use_masking=False"
-            )
-        self._use_masking = use_masking
-
-    def _quota(self) -> int:
-        """What each env gives to the next rollout. It is fixed beforehand, so it cannot favour any episode."""
-        if not self._episodic:
-            return self.n_steps or DEFAULT_N_STEPS
-        fewest = 2 if self.log_gradient_variance else 1
-        n_episodes = self.n_episodes or max(DEFAULT_STEPS_PER_UPDATE / self._mean_episode_length, fewest)
-        return math.ceil(n_episodes / self.n_envs)
-
-    def _episode_limit(self) -> float:
-        if not self._episodic:
-            return math.inf
-        step_bytes = sum(part.nbytes for part in tree_leaves(self._last_obs))
-        affordable = psutil.virtual_memory().total // (4 * step_bytes) if step_bytes > 1024 else math.inf
-        return self.max_episode_steps or min(DEFAULT_MAX_EPISODE_STEPS, affordable)
-
-    def _current_sampler(self, env: VecEnv, obs: Observation) -> ActionSampler:
-        plan = acting_plan(self.accelerate, self.policy, self._planned_acting_calls)
-        if self._sampler is None or self._sampler.settings != (self.policy, env, self._use_masking, plan):
-            if self.verbose >= 1:
-                print(plan)
-            self._sampler = ActionSampler(self.policy, env, obs, self._use_masking, plan)
-        return self._sampler
-
-    def _start_rollout(self, env: VecEnv, quota: int) -> None:
-        if self._last_obs is None or (self._episodic and not np.all(self._last_episode_starts)):  # type: ignore[arg-type]
-            # An episode that an earlier policy began must not reach into this rollout.
-            self._last_obs = None
-            self._move_to(env.reset(), np.ones(env.num_envs, dtype=bool))
-        self.rollout_buffer.reset(quota, episodic=self._episodic, masked=self._use_masking)
-        self._rollout_open = True
-
-    def _move_to(self, obs: Any, episode_starts: np.ndarray) -> None:
-        self._last_obs, self._last_episode_starts = obs, episode_starts
-
-    def collect_rollouts(  # type: ignore[override]
-        self, env: VecEnv, callback: BaseCallback, rollout_buffer: EpisodeBuffer, n_rollout_steps: int
-    ) -> bool:
-        """Fill the buffer from the current policy, or finish filling it, and compute its advantages.
-
-        :param env: The training env
-        :param callback: Called at each step, and at the start and the end of the rollout
-        :param rollout_buffer: The model's buffer
-        :param n_rollout_steps: Episodes from each env, or steps for ``returns="average_reward"``
-        :return: False if a callback stopped the run
-        """
-        self.policy.set_training_mode(False)
-        if not self._rollout_open:
-            self._start_rollout(env, n_rollout_steps)
-        limit = self._episode_limit()
-        callback.on_rollout_start()
-        obs: Any = self._last_obs
-        sampler = self._current_sampler(env, obs)
-
-        in_callback = False
-        try:
-            require_finite("observation", obs)
-            while not rollout_buffer.full:
-                n_steps = rollout_buffer.n_vector_steps  # For callbacks, as in SB3.
-                if rollout_buffer.longest_open_episode >= limit:
-                    self._rollout_open = False
-                    raise ValueError(
-                        f"An episode has not ended after max_episode_steps ({limit}) steps. Raise that limit, wrap the "
-                        'env in TimeLimit, or use returns="average_reward" if the task never ends'
-                    )
-                obs = self._last_obs
-                actions, clipped_actions, action_masks = sampler(obs, self._rng)
-                new_obs, rewards, dones, infos = env.step(clipped_actions)
-                self.num_timesteps += env.num_envs
-                self._n_acting_calls += 1
-                require_finite("reward", rewards)
-                require_finite("observation", new_obs)  # type: ignore[arg-type]
-
-                self._step_in_hand = (obs, actions, rewards, new_obs, dones, infos, action_masks)
-                in_callback = True
-                callback.update_locals(locals())
-                carry_on = callback.on_step()
-                in_callback = False
-                self._finish_step()
-                if not carry_on:
-                    return False
-        except BaseException:
-            if in_callback:
-                self._finish_step()
-            else:
-                # The envs may be anywhere in a step, so the next ``learn`` resets them.
-                self._step_in_hand = self._last_obs = None
-            raise
-
-        rollout_buffer.close()
-        self._compute_advantages()
-        callback.update_locals(locals())
-        callback.on_rollout_end()
-
-        self._rollout_open = False
-        lengths = rollout_buffer.trajectory_lengths
-        self.logger.record("rollout/used_steps", rollout_buffer.size())
-        if self._episodic:
-            self._mean_episode_length = float(lengths.mean())
-        else:
-            self._average_reward.update(rollout_buffer.rewards, len(lengths))
-            self.logger.record("rollout/average_reward", self._average_reward.value)
-        return True
-
-    def _finish_step(self) -> None:
-        step, self._step_in_hand = self._step_in_hand, None
-        if step is None:
-            return
-        *_, new_obs, dones, infos, _ = step
-        # Logging the extra episodes of envs that wait for the others would favour short ones.
-        counted = self.rollout_buffer.active
-        self._last_obs = None
-        self.rollout_buffer.add(*step)
-        self._move_to(new_obs, dones)
-        if len(counted) < self.n_envs:
-            infos, dones = [infos[env] for env in counted], dones[counted]
-        self._update_info_buffer(infos, dones)
+    # Returns and advantages
 
     def _max_steps_at_once(self) -> int:
         numbers = spaces.flatdim(self.observation_space)
@@ -487,6 +286,12 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             buffer.values = np.full(len(returns), self.constant_baseline, dtype=np.float32)
         buffer.returns = returns.astype(np.float32)
         buffer.advantages = (returns - buffer.values).astype(np.float32)
+
+    def _note_rollout(self, rollout_buffer: EpisodeBuffer) -> None:
+        super()._note_rollout(rollout_buffer)
+        if not self._episodic:
+            self._average_reward.update(rollout_buffer.rewards, self.n_envs)
+            self.logger.record("rollout/average_reward", self._average_reward.value)
 
     # Learning
 
@@ -569,7 +374,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             totals.add_(th.stack([policy_loss, entropy_loss]).detach())
             return (policy_loss + self.ent_coef * entropy_loss if self.ent_coef else policy_loss) / n_samples
 
-        self.logger.record("train/gradient_norm", self._descend(loss))
+        self.logger.record("train/gradient_norm", self._descend(loss, buffer.size()))
         policy_loss, entropy_loss = (totals / buffer.size()).tolist()
         self.logger.record("train/policy_loss", policy_loss)
         self.logger.record("train/entropy_loss", entropy_loss)
@@ -583,23 +388,29 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             weights = score_weights / (self._score_weight.value or 1.0)
         head = self.policy.value_net
         scale = head.rescale(buffer.returns, buffer.values) if isinstance(head, ValueHead) else 1.0
-        coefficient = (DEFAULT_VF_COEF if self.vf_coef is None else self.vf_coef) / (buffer.size() * scale**2)
+        coefficient = (DEFAULT_VF_COEF if self.vf_coef is None else self.vf_coef) / scale**2
 
-        def loss(rows: slice) -> th.Tensor:
+        def loss(batch: np.ndarray, piece: slice) -> th.Tensor:
+            rows = batch[piece]
             values = self.policy.predict_values(buffer.tensors(buffer.observations, rows)).flatten()
             errors = baseline_loss(values, buffer.tensors(buffer.returns, rows), buffer.tensors(weights, rows))
-            return coefficient * errors.sum()
+            return coefficient / len(batch) * errors.sum()
 
-        for _ in range(self.vf_steps or DEFAULT_VF_STEPS):
-            self._descend(loss)
+        n_steps = self.vf_steps or DEFAULT_VF_STEPS
+        n_batches = min(n_steps, buffer.size() // _MIN_VF_BATCH)
+        batches = [np.arange(buffer.size())]
+        if n_batches > 1:
+            batches = np.array_split(self._rng.permutation(buffer.size()), n_batches)
+        for batch in islice(cycle(batches), n_steps):
+            self._descend(partial(loss, batch), len(batch))
         self.logger.record("train/value_loss", float(np.mean(weights * (buffer.returns - buffer.values) ** 2)))
         self.logger.record("train/explained_variance", explained_variance(buffer.values, buffer.returns))
 
-    def _descend(self, loss: Callable[[slice], th.Tensor]) -> float:
-        """Take one optimizer step on the sum of ``loss`` over the rollout. Return the gradient's norm, unclipped."""
+    def _descend(self, loss: Callable[[slice], th.Tensor], n_rows: int) -> float:
+        """Take one optimizer step on ``loss`` summed over ``n_rows`` rows. Return the gradient's norm, unclipped."""
         # An optimizer skips parameters without a gradient, so the policy and the baseline can share one.
         self.policy.optimizer.zero_grad(set_to_none=True)
-        for rows in self._pieces(self.rollout_buffer.size()):
+        for rows in self._pieces(n_rows):
             loss(rows).backward()
         parameters = [p for group in self.policy.optimizer.param_groups for p in group["params"] if p.grad is not None]
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True)
@@ -610,8 +421,6 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
         self.policy.optimizer.step()
         return size
-
-    # Using and saving
 
     def predict(
         self,
@@ -627,22 +436,3 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         if not isinstance(self.policy, ScorePolicy):
             raise ValueError(f"action_masks need a SoftmaxPolicy, but the policy is {type(self.policy).__name__}")
         return self.policy.predict(observation, state, episode_start, deterministic, action_masks)
-
-    def set_parameters(
-        self, load_path_or_dict: str | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
-    ) -> None:
-        """As in SB3. Between runs it also drops an open rollout, which the old weights collected."""
-        super().set_parameters(load_path_or_dict, exact_match, device)
-        if self._paused:
-            self._rollout_open = False
-
-    @classmethod
-    def load(cls: type[SelfREINFORCE], *args: Any, **kwargs: Any) -> SelfREINFORCE:
-        """As in SB3. The file includes an open rollout, so ``resume()`` carries on from the very step."""
-        model = super().load(*args, **kwargs)
-        model._paused = True
-        return model
-
-    def _excluded_save_params(self) -> list[str]:
-        excluded = [*super()._excluded_save_params(), "_step_in_hand", "_sampler", "_paused"]
-        return [name for name in excluded if name != "rollout_buffer" or not self._rollout_open]

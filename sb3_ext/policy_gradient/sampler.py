@@ -13,9 +13,12 @@ from sb3_ext.acting import Actor
 from sb3_ext.acting.actor import Observation
 from sb3_ext.policy_gradient.buffer import single_precision
 from sb3_ext.policy_gradient.policies import ScorePolicy, acts_as_built
+from sb3_ext.policy_gradient.scores import actor_parameters
 
 # Compiling takes seconds and saves microseconds a call. Capturing a CUDA graph takes milliseconds.
 _CALLS_TO_REPAY = {"cpu": 1_500_000, "cuda": 1_000}
+# Compiling removes the overhead of calls, which is little beside the arithmetic of a larger network.
+_MAX_COMPILED_WEIGHTS = 200_000
 
 
 def acting_plan(mode: str, policy: ActorCriticPolicy, n_calls: int) -> Plan:
@@ -30,6 +33,8 @@ def acting_plan(mode: str, policy: ActorCriticPolicy, n_calls: int) -> Plan:
     elif has_hooks(policy):
         obstacle = "the policy has hooks"
     doubt = capture_obstacle(policy)
+    if policy.device.type == "cpu" and sum(map(th.numel, actor_parameters(policy).values())) > _MAX_COMPILED_WEIGHTS:
+        doubt = "the network is too large for compiling to pay"
     if n_calls < _CALLS_TO_REPAY.get(policy.device.type, 0):
         doubt = "the run is too short to repay the start-up"
     return make_plan(mode, policy.device, obstacle=obstacle, doubt=doubt)
@@ -57,6 +62,10 @@ class ActionSampler:
         examples = [tree_map(single_precision, obs), None if noise is None else single_precision(noise), masks]
         function = forward if self._ours is None else self._ours.act
         self._actor = Actor(function, examples, plan, policy.device, list(policy.parameters()))
+
+    def __reduce__(self) -> tuple:
+        # A copy would still act with the original's weights. A copied model gets None, and builds its own.
+        return type(None), ()
 
     def _other_inputs(self, rng: np.random.Generator) -> tuple[np.ndarray | None, np.ndarray | None]:
         if self._ours is None:

@@ -36,7 +36,7 @@ def test_the_default_quota_comes_from_the_previous_rollouts_lengths():
     sizes = []
     model = REINFORCE("MlpPolicy", counters(30, 30), seed=0)
     model.learn(1000, Calls(rollout_end=lambda _: sizes.append(model.rollout_buffer.size())))
-    assert sizes == [60, 1020]
+    assert sizes == [60, 8 * 60, 1020]
 
 
 @pytest.mark.parametrize(

@@ -145,6 +145,7 @@ BOX = spaces.Box(-1, 1, (1,))
         (GaussianPolicy, BOX, {"learn_std": "no"}, "learn_std"),
         (GaussianPolicy, BOX, {"use_sde": True}, "use_sde"),
         (GaussianPolicy, spaces.Discrete(2), {}, "use SoftmaxPolicy"),
+        ("MlpPolicy", spaces.Discrete(2), {"std": 0.5}, r"std \(0.5\) is for Box actions"),
         (SoftmaxPolicy, BOX, {}, "use GaussianPolicy"),
         (SoftmaxPolicy, spaces.MultiBinary([2, 2]), {}, "must be flat"),
         (LinearSoftmaxPolicy, spaces.Discrete(2), {}, r"features \(None\)"),

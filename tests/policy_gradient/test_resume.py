@@ -36,6 +36,7 @@ def reloaded(model, env, **kwargs):
 
 RUNS = {
     "default quota": lambda: cartpole(1),
+    "minibatches": lambda: cartpole(n_episodes=40),
     "optimal constant": lambda: cartpole(
         n_episodes=4, returns="trajectory", baseline="constant", optimal_baseline=True
     ),
@@ -54,7 +55,7 @@ RUNS = {
 def test_a_run_that_is_stopped_and_reloaded_again_and_again_ends_bit_for_bit_the_same(name):
     whole = RUNS[name]().learn(100)
     model = RUNS[name]().learn(100, stop_at(0))
-    stride = {"default quota": 200, "compiled": 14}.get(name, 4)
+    stride = {"minibatches": 200, "compiled": 14}.get(name, 4)
     while model._n_updates < whole._n_updates:
         model = reloaded(model, model.env, force_reset=False)
         th.manual_seed(model.num_timesteps)
@@ -147,6 +148,12 @@ def test_ctrl_c_leaves_a_model_that_saves_and_resumes_without_a_false_transition
         model.learn(60)
     model = reloaded(model, model.env, force_reset=False).resume(Calls(rollout_end=check))
     assert model.num_timesteps >= 60 and np.isfinite(weights(model)).all()
+
+
+def test_a_deep_copy_acts_with_its_own_weights():
+    model = cartpole(n_episodes=2).learn(100, stop_at(4))
+    twin = copy.deepcopy(model)
+    np.testing.assert_array_equal(weights(twin.resume()), weights(model.resume()))
 
 
 def test_a_finished_run_saves_no_rollout_and_has_nothing_to_resume(tmp_path):
