@@ -7,6 +7,11 @@ from typing import Any
 
 import torch as th
 from torch import fx, nn
+from torch._guards import detect_fake_mode
+from torch._subclasses import FakeTensor
+from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 _TRACING = ContextVar("tracing", default=False)
 _COMPILED: dict[tuple, Callable[..., Any]] = {}
@@ -40,18 +45,52 @@ def has_compiler() -> bool:
     return True
 
 
+class _FakeTwins(TorchFunctionMode):
+    """Swaps each real tensor for a fake twin before an operation sees it.
+
+    Fake mode alone lets some operations through to real tensors: ``step += 1`` would really count.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._fake_mode: Any = None
+        self._twins: dict[int, th.Tensor] = {}
+        self.originals: dict[int, th.Tensor] = {}
+
+    def __enter__(self) -> "_FakeTwins":
+        self._fake_mode = detect_fake_mode()
+        return super().__enter__()
+
+    def _twin(self, tensor: th.Tensor) -> th.Tensor:
+        if isinstance(tensor, FakeTensor):
+            return tensor
+        if id(tensor) not in self._twins:
+            with disable_proxy_modes_tracing():
+                twin = self._twins[id(tensor)] = self._fake_mode.from_tensor(tensor, static_shapes=True)
+            self.originals[id(twin)] = tensor
+        return self._twins[id(tensor)]
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        args, kwargs = tree_map_only(th.Tensor, self._twin, (args, kwargs or {}))
+        return function(*args, **kwargs)
+
+
 def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Tensor]]:
     """Return the function's ATen graph, and the tensors that it closes over, which become the graph's inputs.
 
     The trace runs on fake tensors: it changes nothing, and it fails if the function reads a value on the host.
     """
-    from torch.fx.experimental.proxy_tensor import make_fx
+    twins = _FakeTwins()
 
-    token = _TRACING.set(True)
-    try:
-        traced = make_fx(lambda: (function(),), tracing_mode="fake", _allow_non_fake_inputs=True)()
-    finally:
-        _TRACING.reset(token)
+    def call() -> tuple[th.Tensor]:
+        token = _TRACING.set(True)
+        try:
+            with twins:
+                return (function(),)
+        finally:
+            _TRACING.reset(token)
+
+    traced = make_fx(call, tracing_mode="fake")()
 
     graph = traced.graph
     attributes = [node for node in graph.nodes if node.op == "get_attr"]
@@ -59,7 +98,8 @@ def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Te
     tensors: list[th.Tensor] = []
     placeholders: dict[int, fx.Node] = {}
     for node in attributes:
-        tensor = getattr(traced, node.target)
+        attribute = getattr(traced, node.target)
+        tensor = twins.originals.get(id(attribute), attribute)
         if id(tensor) not in placeholders:
             with graph.inserting_before(first):
                 placeholders[id(tensor)] = graph.placeholder(f"input_{len(tensors)}")
@@ -70,11 +110,31 @@ def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Te
     return fx.GraphModule(nn.Module(), graph), tensors
 
 
+def hoist_scalars(module: fx.GraphModule) -> None:
+    """Have each computed scalar stored before it is broadcast.
+
+    Inductor would inline it, and evaluate Adam's powers anew for every few weights. ``as_strided`` needs storage.
+    """
+
+    def rank(node: fx.Node) -> int | None:
+        value = node.meta.get("val")
+        return value.dim() if isinstance(value, th.Tensor) else None
+
+    for node in list(module.graph.nodes):
+        if rank(node) == 0 and th.Tag.pointwise in getattr(node.target, "tags", ()):
+            for user in [user for user in node.users if rank(user)]:
+                with module.graph.inserting_before(user):
+                    stored = module.graph.call_function(th.ops.aten.as_strided.default, (node, (), ()))
+                user.replace_input_with(node, stored)
+    module.recompile()
+
+
 def compile_function(function: Callable[[], th.Tensor]) -> Callable[[], th.Tensor]:
     """Compile without Dynamo, whose guards would cost as much per call as a small update does."""
     import torch._inductor
 
     module, tensors = trace(function)
+    hoist_scalars(module)
     threads = th.get_num_threads()
     key = (module.code, threads, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors))
     if key not in _COMPILED:

@@ -82,7 +82,7 @@ class AdamStep(EagerStep):
         states = [self._states[index] for index in used]
         with th.no_grad():
             learning_rate, max_norm = self._scalars.tensor.unbind()
-            norm = th.linalg.vector_norm(th.stack(th._foreach_norm([raw[index] for index in used])))
+            norm = th.linalg.vector_norm(th.stack([th.linalg.vector_norm(raw[index]) for index in used]))
             scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
             # Writing into ``.grad`` also gives each gradient its parameter's layout, which fused Adam assumes.
             gradients = [th.mul(raw[index], scale, out=self._gradients[index]) for index in used]

@@ -30,7 +30,9 @@ class Staged:
             self.tensor = th.zeros(host.shape, dtype=device_dtype(self._source.dtype, device), device=device)
 
     @classmethod
-    def zeros(cls, shape: int | tuple[int, ...], device: th.device, dtype: np.typing.DTypeLike = np.float32) -> "Staged":
+    def zeros(
+        cls, shape: int | tuple[int, ...], device: th.device, dtype: np.typing.DTypeLike = np.float32
+    ) -> "Staged":
         return cls(np.zeros(shape, dtype), device)
 
     def push(self, rows: slice = slice(None)) -> None:

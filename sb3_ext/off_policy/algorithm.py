@@ -77,7 +77,12 @@ class ReplayAlgorithm(ReplayKeeper):
         self._running: tuple[th.Tensor, int] | None = None
 
     def _setup_learn(
-        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any, **kw: Any
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kw: Any,
     ) -> tuple[int, BaseCallback]:
         self._convert_train_freq()
         left = 1.0 if reset_num_timesteps else self._left_to_anneal()
@@ -132,20 +137,23 @@ class ReplayAlgorithm(ReplayKeeper):
         """The update for the model as it is now, which a callback may have changed."""
         buffer, update = self.replay_buffer, self._update
         assert buffer is not None
-        constants = (batch_size, self.n_steps, self._objective_constants(), update and update.optimizer_step.constants())
+        constants = (
+            batch_size,
+            self.n_steps,
+            self._objective_constants(),
+            update and update.optimizer_step.constants(),
+        )
         layout = buffer.layout() if isinstance(buffer, PrioritizedReplayBuffer) else buffer
         parts = (self.plan.path, self._optimizer_obstacle, self.policy.optimizer, layout, self._vec_normalize_env)
         if update is None or (constants, parts) != self._update_key:
             require_integer("batch_size", batch_size)
             self._n_changes += update is not None and constants != self._update_key[0]
-            assert isinstance(self.train_freq, TrainFreq)
             self._update = update = ReplayUpdate(
                 self._objective(batch_size),
                 self.policy.optimizer,
                 buffer,
                 self._vec_normalize_env,
                 batch_size,
-                self.train_freq.frequency * self.n_envs,
                 self.plan,
                 list(self.policy.parameters()),
             )

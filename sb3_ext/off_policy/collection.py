@@ -66,7 +66,12 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
         self._last_masks = env_masks(self.env, width) if use_masking and width else None
 
     def _setup_learn(
-        self, total_timesteps: int, callback: MaybeCallback = None, reset_num_timesteps: bool = True, *args: Any, **kw: Any
+        self,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        reset_num_timesteps: bool = True,
+        *args: Any,
+        **kw: Any,
     ) -> tuple[int, BaseCallback]:
         self._finish_step()
         if reset_num_timesteps:

@@ -42,7 +42,6 @@ class ReplayUpdate:
     Our buffer, when it lies beside the network, is sampled inside the step. Any other buffer, and any under
     ``VecNormalize``, is sampled on the host, and the step reads that batch.
 
-    :param admit_limit: how many new transitions usually arrive between two calls of ``run``
     :param parameters: all the weights that the objective reads
     """
 
@@ -53,7 +52,6 @@ class ReplayUpdate:
         buffer: ReplayBuffer,
         normalizer: VecNormalize | None,
         batch_size: int,
-        admit_limit: int,
         plan: Plan,
         parameters: Sequence[Tensor],
     ) -> None:
@@ -74,9 +72,6 @@ class ReplayUpdate:
         self._picks = None
         if self._ours is not None and normalizer is None and not self._customised and self._ours.is_beside(device):
             self._picks = Staged.zeros((self._ours.sampler.priorities.n_uniforms, batch_size), device)
-        # Eager code admits new transitions more cheaply on the host, and so does a long rollout.
-        inside = self._picks is not None and self._prioritized and plan.path != "eager"
-        self._admit_limit = admit_limit if inside and admit_limit <= batch_size else 0
         self._batch: Any = None
         self._errors = th.zeros(batch_size, device=device)
 
@@ -101,18 +96,16 @@ class ReplayUpdate:
 
         rng.random(dtype=np.float32, out=self._picks.host)
         self._picks.push()
-        sampler = self._ours.prepare(self._admit_limit)
+        sampler = self._ours.prepare()
         if self._step is None:
             self._step = accelerate(self._sample_and_learn, self._plan, self._device, self._parameters)
         statistics = self._step()
-        sampler.finish(self._batch_size)
+        sampler.n_changes += self._batch_size
         return statistics
 
     def _sample_and_learn(self) -> Tensor:
         assert self._ours is not None and self._picks is not None
         sampler = self._ours.sampler
-        if self._admit_limit:
-            sampler.admit(self._admit_limit)
         batch = sampler.draw(self._picks.tensor, self._ours.n_steps)
         errors, statistics = self._learn(batch)
         if self._prioritized:

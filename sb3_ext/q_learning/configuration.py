@@ -51,7 +51,9 @@ class QLearningConfiguration(ReplayAlgorithm):
             if not isinstance(space := inherited["env"].action_space, spaces.Discrete):
                 raise ValueError(f"{type(self).__name__} needs a Discrete action space, but the env's is {space}")
         # QRDQN would overwrite optimizer_kwargs, in the user's own dict.
-        super().__init__(**inherited | {"policy_kwargs": {"optimizer_class": th.optim.Adam}, "_init_setup_model": False})
+        super().__init__(
+            **inherited | {"policy_kwargs": {"optimizer_class": th.optim.Adam}, "_init_setup_model": False}
+        )
         self.policy_kwargs = dict(inherited["policy_kwargs"] or {})
         if inherited["_init_setup_model"]:
             if self.env is None:

@@ -7,7 +7,11 @@ from gymnasium import spaces
 
 
 def epsilon_greedy(
-    greedy: Callable[[], np.ndarray], coins: list[float], epsilon: float, space: spaces.Discrete, masks: np.ndarray | None
+    greedy: Callable[[], np.ndarray],
+    coins: list[float],
+    epsilon: float,
+    space: spaces.Discrete,
+    masks: np.ndarray | None,
 ) -> np.ndarray:
     """Each env tosses its own coin. ``greedy`` is not called if all of them explore.
 

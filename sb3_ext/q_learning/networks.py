@@ -62,7 +62,9 @@ class ActionValueNetwork(BasePolicy):
         self.dueling, self.noisy_std, self.mixed_precision = dueling, noisy_std, mixed_precision
         self.head = HEADS[head](**self.head_kwargs)
 
-        layers = create_mlp(features_dim, (int(action_space.n) + dueling) * self.head.n_outputs, net_arch, activation_fn)
+        layers = create_mlp(
+            features_dim, (int(action_space.n) + dueling) * self.head.n_outputs, net_arch, activation_fn
+        )
         if noisy_std is not None:
             layers = [
                 NoisyLinear(layer.in_features, layer.out_features, noisy_std) if isinstance(layer, nn.Linear) else layer

@@ -220,11 +220,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         frames = (pool.frames.device for pool in self.storage.pools.values())
         return all(place.type == device.type for place in (self.storage.device, *frames))
 
-    def prepare(self, admit_limit: int = 0) -> Sampler:
+    def prepare(self) -> Sampler:
         """Ready the sampler, whose tensor code an agent can run inside its own update."""
         if not self._placed:
             self.layout()
-        self.sampler.prepare(self.gamma, self.alpha, self.beta, self.eps, admit_limit)
+        self.sampler.prepare(self.gamma, self.alpha, self.beta, self.eps)
         return self.sampler
 
     def sample(  # type: ignore[override]
@@ -280,7 +280,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             raise ValueError(f"indices run from {lowest} to {highest}, but {self.sampler.size} transitions are stored")
         sampler = self.prepare()
         sampler.update(indices.to(self.storage.device), errors.to(self.storage.device))
-        sampler.finish(len(indices))
+        sampler.n_changes += len(indices)
         self._rounds_without_update = None
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:

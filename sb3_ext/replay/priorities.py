@@ -46,9 +46,6 @@ class Uniform:
     def admit(self, start: int, stop: int) -> None:
         """Give the new items in a range the largest priority so far."""
 
-    def admit_where(self, indices: Tensor, is_new: Tensor) -> None:
-        """``admit`` with fixed shapes, for those of the distinct ``indices`` where ``is_new``."""
-
     def is_stale(self, size: int, n_changes: int) -> bool:
         """Whether ``refresh`` is due, after so many items were added or updated."""
         return False
@@ -74,7 +71,8 @@ class Proportional(Uniform):
         return [self.largest, *self.tree.levels]
 
     def adopt(self, tensors: list[Tensor]) -> None:
-        self.largest, *self.tree.levels = tensors
+        self.largest, *levels = tensors
+        self.tree.adopt(levels)
 
     def draw(self, uniforms: Tensor, size: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
         indices = th.minimum(self.tree.draw(uniforms), size - 1)
@@ -87,11 +85,7 @@ class Proportional(Uniform):
         self.largest.clamp_(min=priorities.max())
 
     def admit(self, start: int, stop: int) -> None:
-        self.tree.leaves[start:stop] = self.largest
-        self.tree.recompute(start, stop)
-
-    def admit_where(self, indices: Tensor, is_new: Tensor) -> None:
-        self.tree.set(indices, th.where(is_new, self.largest, self.tree.leaves.index_select(0, indices)))
+        self.tree.fill(start, stop, self.largest)
 
     def summary(self, size: Tensor) -> list[Tensor]:
         return [self.tree.total() / size, self.largest[0]]
@@ -125,10 +119,6 @@ class RankBased(Proportional):
     def admit(self, start: int, stop: int) -> None:
         self.errors[start:stop].fill_(math.inf)
         super().admit(start, stop)
-
-    def admit_where(self, indices: Tensor, is_new: Tensor) -> None:
-        self.errors.index_put_((indices,), self.errors.index_select(0, indices).masked_fill(is_new, math.inf))
-        super().admit_where(indices, is_new)
 
     def is_stale(self, size: int, n_changes: int) -> bool:
         return 4 * n_changes >= size

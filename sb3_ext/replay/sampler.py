@@ -38,13 +38,14 @@ class PrioritizedReplayBufferSamples(NamedTuple):
 class Sampler:
     """The device's side of the buffer.
 
-    ``prepare`` runs on the host before each batch. ``admit``, ``draw``, ``update`` and ``summary`` are tensor code.
+    ``prepare`` runs on the host before each batch. ``draw``, ``update`` and ``summary`` are tensor code.
     New items wait until the next batch to enter the priorities, which keeps storing them cheap.
     """
 
     def __init__(self, storage: Storage, priorities: Uniform) -> None:
         self.storage, self.priorities = storage, priorities
         self.n_waiting = 0
+        #: Items added or updated since the priorities' last refresh. Whoever runs ``update`` counts it here.
         self.n_changes = 0
         self.place()
 
@@ -52,48 +53,36 @@ class Sampler:
         """Follow the storage to its device."""
         device = self.storage.device
         self.priorities.adopt([tensor.to(device) for tensor in self.priorities.tensors()])
-        self._cursor = Staged.zeros(3, device, np.int64)
+        self._cursor = Staged.zeros(2, device, np.int64)
         self._settings = Staged.zeros(4, device)
+        self._sent: tuple = ()
 
     @property
     def size(self) -> int:
         return self.storage.n_filled_rows * self.storage.n_envs
 
-    def prepare(self, gamma: float, alpha: float, beta: float, eps: float, admit_limit: int = 0) -> None:
-        """Bring the device up to date.
-
-        :param admit_limit: up to this many new items are left to the caller's ``admit(admit_limit)``
-        """
-        self.storage.sync()
+    def prepare(self, gamma: float, alpha: float, beta: float, eps: float) -> None:
+        """Bring the device up to date."""
         size, head = self.size, self.storage.pos * self.storage.n_envs
-        self.n_changes += self.n_waiting
-        stale = self.priorities.is_stale(size, self.n_changes)
-        if stale or self.n_waiting > admit_limit:
+        self.storage.sync()
+        if self.n_waiting:
             for start, stop in ring_ranges(head, self.n_waiting, self.priorities.capacity):
                 self.priorities.admit(start, stop)
-            self.n_waiting = 0
-        if stale:
+            self.n_changes, self.n_waiting = self.n_changes + self.n_waiting, 0
+        if self.priorities.is_stale(size, self.n_changes):
             self.priorities.refresh(size, alpha)
             self.n_changes = 0
-        self._cursor.set((size, head, self.n_waiting))
-        self._settings.set((gamma, alpha, beta, eps))
-
-    def finish(self, n_updated: int) -> None:
-        """Note, on the host, that the tensor code has run."""
-        self.n_waiting = 0
-        self.n_changes += n_updated
-
-    def admit(self, limit: int) -> None:
-        _, head, n_waiting = self._cursor.tensor.unbind()
-        ages = th.arange(min(limit, self.priorities.capacity), device=head.device)
-        self.priorities.admit_where((head - 1 - ages) % self.priorities.capacity, ages < n_waiting)
+        if (size, head, gamma, alpha, beta, eps) != self._sent:
+            self._sent = (size, head, gamma, alpha, beta, eps)
+            self._cursor.set(self._sent[:2])
+            self._settings.set(self._sent[2:])
 
     def draw(
         self, uniforms: Tensor, n_steps: int, scale_rewards: Callable[[Tensor], Tensor] | None = None
     ) -> PrioritizedReplayBufferSamples:
         """:param uniforms: (priorities.n_uniforms, batch), in [0, 1)"""
         storage, capacity = self.storage, self.priorities.capacity
-        size, head, _ = self._cursor.tensor.unbind()
+        size, head = self._cursor.tensor.unbind()
         gamma, _, beta, _ = self._settings.tensor.unbind()
         indices, weights = self.priorities.draw(uniforms, size, beta)
 

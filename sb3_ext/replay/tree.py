@@ -1,6 +1,7 @@
 """A wide sum tree, drawn from and updated with a few batched operations."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -13,7 +14,7 @@ class SumTree:
     """Draws index i with probability pᵢ / Σp, in time that grows with log N.
 
     Parents are recomputed from their children, never adjusted by differences, so sums cannot drift and float32
-    is enough. ``levels[0]`` holds the leaves. A level has one row for each entry of the level above it.
+    is enough. ``levels[0]`` holds the leaves. A level has ``fan_out`` entries for each in the level above.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -25,11 +26,15 @@ class SumTree:
             self.fan_out += 1
         rows = [math.ceil(capacity / self.fan_out ** (height + 1)) for height in range(self.depth)]
         # NumPy's zeros take no memory until they are written.
-        self.levels = [th.from_numpy(np.zeros((n, self.fan_out), np.float32)) for n in rows]
+        self.adopt([th.from_numpy(np.zeros(n * self.fan_out, np.float32)) for n in rows])
 
-    @property
-    def leaves(self) -> Tensor:
-        return self.levels[0].view(-1)
+    def adopt(self, levels: list[Tensor]) -> None:
+        self.levels, self.leaves = levels, levels[0]
+        # For the few numbers that ``fill`` usually touches, NumPy's calls are several times cheaper than torch's.
+        self._arrays: list[Any] = [level.numpy() if level.is_cpu else level for level in levels]
+
+    def _rows(self, level: Tensor, rows: Tensor) -> Tensor:
+        return level.view(-1, self.fan_out).index_select(0, rows)
 
     def total(self) -> Tensor:
         return self.levels[-1].sum()
@@ -39,13 +44,18 @@ class SumTree:
         self.leaves.index_put_((indices,), values)
         for children, parents in zip(self.levels, self.levels[1:], strict=False):
             indices = indices // self.fan_out
-            parents.view(-1).index_put_((indices,), children.index_select(0, indices).sum(dim=1))
+            parents.index_put_((indices,), self._rows(children, indices).sum(dim=1))
+
+    def fill(self, start: int, stop: int, value: Tensor) -> None:
+        """Set ``leaves[start:stop]``. Unlike ``set`` and ``draw``, this cannot be captured."""
+        self._arrays[0][start:stop] = value.item() if value.is_cpu else value
+        self.recompute(start, stop)
 
     def recompute(self, start: int, stop: int) -> None:
         """Bring the sums up to date after a write to ``leaves[start:stop]``."""
-        for children, parents in zip(self.levels, self.levels[1:], strict=False):
+        for children, parents in zip(self._arrays, self._arrays[1:], strict=False):
             start, stop = start // self.fan_out, math.ceil(stop / self.fan_out)
-            th.sum(children[start:stop], dim=1, out=parents.view(-1)[start:stop])
+            parents[start:stop] = children.reshape(-1, self.fan_out)[start:stop].sum(1)
 
     def draw(self, uniforms: Tensor) -> Tensor:
         """Walk down from the root. Each level has its own random number, since one float32 has too few bits for all.
@@ -55,10 +65,10 @@ class SumTree:
         """
         # The first child whose running sum reaches a share above zero cannot be an empty one.
         shares = uniforms.clamp(min=2.0**-25).unsqueeze(2).unbind()
-        sums = self.levels[-1].cumsum(dim=1)
-        indices = (sums < shares[0] * sums[:, -1:]).sum(dim=1)
+        sums = self.levels[-1].cumsum(dim=0)
+        indices = (sums < shares[0] * sums[-1]).sum(dim=1)
         for level, share in zip(self.levels[-2::-1], shares[1:], strict=False):
             # A GPU's parallel sums may round one step past the last child.
-            sums = level.index_select(0, indices.clamp(max=len(level) - 1)).cumsum(dim=1)
+            sums = self._rows(level, indices.clamp(max=len(level) // self.fan_out - 1)).cumsum(dim=1)
             indices = (sums < share * sums[:, -1:]).sum(dim=1).add(indices, alpha=self.fan_out)
         return indices

@@ -61,7 +61,9 @@ class CategoricalHead(Head):
                 f"v_min ({v_min}) must be below v_max ({v_max}); leave both unset to let the agent find its support"
             )
         self.n_outputs = n_atoms
-        self.register_buffer("atoms", th.linspace(-1 if v_min is None else v_min, 1 if v_max is None else v_max, n_atoms))
+        self.register_buffer(
+            "atoms", th.linspace(-1 if v_min is None else v_min, 1 if v_max is None else v_max, n_atoms)
+        )
         self.register_buffer("seen", th.tensor([math.inf, -math.inf]))
         self.register_buffer("started", th.tensor(False))
         self._reviews_cut_off = 0

@@ -1,0 +1,214 @@
+import itertools
+
+import numpy as np
+import pytest
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from torch import nn
+
+from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
+from sb3_ext.acceleration import Plan, accelerate, compiled, make_plan, paths
+from sb3_ext.off_policy import algorithm
+from sb3_ext.q_learning.heads import HEADS
+from tests.agents import At, assert_same_weights, every_agent, has_changed, small, weights
+from tests.envs import Noise, image_space
+
+CPU = th.device("cpu")
+# Adam divides by the gradient's size, which blows rounding errors up where the true gradient is 0.
+STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
+
+
+@pytest.fixture
+def traced_not_compiled(monkeypatch):
+    """Run the traced graph as it is. It shows what a capture freezes, without the wait for the compiler."""
+    graphs = []
+
+    def interpret(function):
+        module, tensors = compiled.trace(function)
+        graphs.append(module)
+        return th.no_grad()(lambda: module(*tensors)[0])
+
+    monkeypatch.setattr(paths, "compile_function", interpret)
+    return graphs
+
+
+def both_paths(agent, n_steps=150, callback=lambda: None, policy_kwargs=None, **kwargs):
+    eager, fast = (
+        small(agent, accelerate=mode, policy_kwargs=STEADY | (policy_kwargs or {}), **kwargs).learn(n_steps, callback())
+        for mode in ("never", "always")
+    )
+    assert (eager.plan.path, fast.plan.path) == ("eager", "compiled" if fast.device == CPU else "cuda_graph")
+    assert_same_weights(eager, fast, atol=2e-5)
+    np.testing.assert_array_equal(eager.replay_buffer.actions, fast.replay_buffer.actions)
+    np.testing.assert_allclose(eager.replay_buffer.priorities, fast.replay_buffer.priorities, rtol=5e-3, atol=1e-3)
+    return fast
+
+
+@every_agent
+def test_eager_and_accelerated_runs_agree_even_as_the_learning_rate_reaches_zero(agent, device):
+    model = both_paths(agent, 300, learning_rate=lambda left: 1e-3 * left, device=device)
+    assert model.policy.optimizer.param_groups[0]["lr"] == 0
+    assert all(parameter.grad.abs().sum() > 0 for parameter in model.policy.networks[0].parameters())
+
+
+def test_they_agree_with_ranks_and_dict_observations(device):
+    env = Noise(spaces.Dict(cell=spaces.Discrete(3), x=spaces.Box(-1, 1, (200,))))
+    both_paths(DoubleDuelingPERDQN, env=env, policy="MultiInputPolicy", per_mode="rank", device=device)
+
+
+@pytest.mark.parametrize(("head", "on"), list(itertools.product(HEADS, [False, True])))
+def test_every_head_can_be_captured_and_uses_no_float64(head, on, traced_not_compiled):
+    switches = {"double_q": on, "dueling": on, "noisy": on, "per_mode": "proportional" if on else "uniform"}
+    both_paths(RainbowDQN, 60, head=head, **switches)
+    values = [node.meta.get("val") for graph in traced_not_compiled for node in graph.graph.nodes]
+    assert th.float64 not in {getattr(value, "dtype", None) for value in values}
+
+
+def test_images_can_be_captured(traced_not_compiled):
+    both_paths(RainbowDQN, 60, env=Noise(image_space(2, 24, 24)), policy="CnnPolicy")
+
+
+def test_adamw_and_amsgrad_can_be_captured(traced_not_compiled):
+    options = {"eps": 1e-4, "amsgrad": True, "weight_decay": 0.5}
+    both_paths(DoubleDuelingPERDQN, policy_kwargs={"optimizer_class": th.optim.AdamW, "optimizer_kwargs": options})
+
+
+def reload_buffer(model, path):
+    small(DoubleDuelingPERDQN, seed=5).learn(16).save_replay_buffer(path)
+    model.load_replay_buffer(path)
+
+
+CHANGES = {
+    "learning rate": lambda model, _: setattr(model, "lr_schedule", lambda left: 0.01),
+    "gamma": lambda model, _: setattr(model, "gamma", 0.1),
+    "batch size": lambda model, _: setattr(model, "batch_size", 5),
+    "n_steps": lambda model, _: setattr(model, "n_steps", 4),
+    "clipping": lambda model, _: setattr(model, "max_grad_norm", 1e-3),
+    "loss": lambda model, _: setattr(model, "td_loss", "huber"),
+    "alpha": lambda model, _: setattr(model, "per_alpha", 3.0),
+    "betas": lambda model, _: model.policy.optimizer.param_groups[0].update(betas=(0.1, 0.9)),
+    "frozen layer": lambda model, _: model.q_net.q_net[0].requires_grad_(False),
+    "parameters": lambda model, _: model.set_parameters(
+        small(DoubleDuelingPERDQN, seed=5, policy_kwargs=STEADY).learn(40).get_parameters()
+    ),
+    "vector": lambda model, _: model.policy.load_from_vector(model.policy.parameters_to_vector() / 2),
+    "buffer": reload_buffer,
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_what_a_callback_changes_takes_effect_on_both_paths(change, tmp_path, traced_not_compiled, device):
+    def callback():
+        return At(50, lambda model: (CHANGES[change](model, tmp_path / "buffer"), True))
+
+    changed = both_paths(DoubleDuelingPERDQN, 100, callback, device=device)
+    unchanged = small(DoubleDuelingPERDQN, policy_kwargs=STEADY, device=device).learn(100)
+    assert np.abs(changed.policy.parameters_to_vector() - unchanged.policy.parameters_to_vector()).max() > 1e-4
+
+
+def test_compiled_code_follows_parameters_whose_memory_was_swapped():
+    both_paths(DoubleDuelingPERDQN, 100, lambda: At(50, lambda model: (CHANGES["vector"](model, None), True)))
+
+
+class Normalising(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.layers = nn.Sequential(nn.Linear(4, 8, bias=False), nn.BatchNorm1d(8))
+
+    def forward(self, obs):
+        return self.layers(obs)
+
+
+def test_always_captures_a_users_module_in_the_right_mode(traced_not_compiled):
+    model = both_paths(DoubleDuelingPERDQN, policy_kwargs={"features_extractor_class": Normalising})
+    assert model.q_net.features_extractor.layers[1].num_batches_tracked == 2 * model._n_updates
+
+
+@pytest.fixture
+def short_is_long(monkeypatch, traced_not_compiled):
+    monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "cpu", 20)
+
+
+def test_auto_decides_from_the_budget_and_says_why(short_is_long, capsys):
+    assert small(DoubleDuelingPERDQN, verbose=1).learn(96).plan.path == "eager"
+    assert "Running eagerly: the run is too short" in capsys.readouterr().out
+    assert small(DoubleDuelingPERDQN, verbose=1).learn(100).plan.path == "compiled"
+    assert "Running compiled" in capsys.readouterr().out
+
+
+def test_auto_counts_updates_across_calls_and_keeps_its_decision(short_is_long, tmp_path):
+    model = small(DoubleDuelingPERDQN)
+    taken = [model.learn(40, reset_num_timesteps=False).plan.path for _ in range(13)]
+    assert taken == ["eager"] * 11 + ["compiled"] * 2
+    model.learn(200, At(195)).save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="No replay buffer"):
+        assert DoubleDuelingPERDQN.load(tmp_path / "model", model.env, "cpu").resume().plan.path == "compiled"
+    assert DoubleDuelingPERDQN.load(tmp_path / "model", model.env, "cpu").learn(30).plan.path == "eager"
+
+
+@pytest.mark.parametrize(
+    ("policy_kwargs", "reason"),
+    [({"features_extractor_class": Normalising}, "Normalising"), ({"optimizer_class": th.optim.RMSprop}, "RMSprop")],
+)
+def test_auto_runs_eagerly_what_it_cannot_prove_safe(short_is_long, policy_kwargs, reason):
+    model = small(DoubleDuelingPERDQN, policy_kwargs=policy_kwargs)
+    before = weights(model)
+    plan = model.learn(200).plan
+    assert has_changed(model, before)
+    assert plan.path == "eager"
+    assert reason in plan.reason
+
+
+@pytest.mark.parametrize(
+    "register",
+    [
+        lambda model, hook: model.q_net.q_net[0].weight.register_hook(hook),
+        lambda model, hook: model.q_net.q_net[0].weight.register_post_accumulate_grad_hook(hook),
+        lambda model, hook: model.policy.optimizer.register_step_post_hook(hook),
+        lambda model, hook: model.q_net_target.q_net[0].register_forward_hook(hook),
+    ],
+)
+def test_a_hook_registered_in_mid_run_is_called_at_every_update(short_is_long, register):
+    calls = []
+    small(DoubleDuelingPERDQN).learn(200, At(101, lambda model: register(model, lambda *_: calls.append(1))))
+    assert len(calls) == 25
+
+
+def test_auto_stops_compiling_when_a_constant_keeps_changing(short_is_long, traced_not_compiled):
+    def grow(variables, _):
+        variables["self"].batch_size += 1
+        return True
+
+    assert small(DoubleDuelingPERDQN).learn(200, grow).plan.path == "eager"
+    assert len(traced_not_compiled) <= 5
+
+
+def test_without_a_compiler_auto_runs_eagerly_and_always_raises(monkeypatch):
+    monkeypatch.setattr(paths, "has_compiler", lambda: False)
+    assert make_plan("auto", CPU) == Plan("eager", "no C++ compiler was found")
+    with pytest.raises(ValueError, match=r"always.*C\+\+ compiler"):
+        small(DoubleDuelingPERDQN, accelerate="always").learn(100)
+
+
+def test_a_function_that_reads_a_value_on_the_host_is_not_compiled():
+    count = th.zeros(())
+
+    def function():
+        return count.add_(1 if count > 0 else 2)
+
+    with pytest.warns(UserWarning, match="compiling failed"):
+        assert accelerate(function, Plan("compiled", ""), CPU)() == 2
+    with pytest.raises(RuntimeError, match="always"):
+        accelerate(function, Plan("compiled", "", required=True), CPU)
+
+
+def test_process_wide_settings_stay_as_they_were():
+    from torch._inductor import config
+
+    def settings():
+        return th.get_num_threads(), th.is_grad_enabled(), config.cpp_wrapper, th.get_float32_matmul_precision()
+
+    before = settings()
+    small(DoubleDuelingPERDQN, accelerate="always", policy_kwargs=STEADY).learn(40)
+    assert settings() == before
