@@ -20,7 +20,7 @@ from sb3_ext.arguments import require_choice, require_finite
 from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer
 from sb3_ext.policy_gradient.policies import acts_as_built
-from sb3_ext.policy_gradient.sampler import ActionSampler, acting_plan
+from sb3_ext.policy_gradient.sampler import ActionSampler, acting_plan, expected_calls
 
 SelfCollector = TypeVar("SelfCollector", bound="EpisodeCollector")
 
@@ -45,7 +45,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
 
     _default_n_episodes = 1.0
     _use_masking = False
-    # Vector steps over all calls of ``learn``, and that count plus the budget as they stood when this run began.
+    # Vector steps since the model was built or loaded, and what ``acting_plan`` is told for the present run.
     _n_acting_calls = 0
     _planned_acting_calls = 0
     # True from a rollout's start until it is handed to ``train``. Only then is the buffer saved with the model.
@@ -113,12 +113,15 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         elif self._rollout_open and self._last_obs is None:
             buffer.cut_open_episodes()
         if not self._resuming:
-            self._planned_acting_calls = self._n_acting_calls + int(total_timesteps) // self.n_envs
+            planned = expected_calls(int(total_timesteps) // self.n_envs, self._n_acting_calls)
+            # A start-up that has been paid for is not given up.
+            self._planned_acting_calls = max(planned, 0 if self._sampler is None else self._planned_acting_calls)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
         assert self.env is not None
 
+        grad_enabled = th.is_grad_enabled()
         self._learning = True
         try:
             iteration = 0
@@ -134,6 +137,8 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
             callback.on_training_end()
         finally:
             self._learning = False
+            # Ctrl-C while acting can land inside ``no_grad``'s own exit, which would leave gradients off for good.
+            th.set_grad_enabled(grad_enabled)
         return self
 
     def _choose_masking(self, env: VecEnv, use_masking: bool | None) -> None:
@@ -280,5 +285,6 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         self._awaiting_weights = False
 
     def _excluded_save_params(self) -> list[str]:
-        excluded = [*super()._excluded_save_params(), "_step_in_hand", "_sampler", "_learning", "_awaiting_weights"]
+        own = ["_step_in_hand", "_sampler", "_learning", "_awaiting_weights", "_n_acting_calls"]
+        excluded = [*super()._excluded_save_params(), *own]
         return [name for name in excluded if name != "rollout_buffer" or not self._rollout_open]

@@ -15,6 +15,7 @@ from stable_baselines3.common.policies import (
     BasePolicy,
     MultiInputActorCriticPolicy,
 )
+from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 from stable_baselines3.common.utils import LinearSchedule, explained_variance
@@ -32,7 +33,9 @@ from sb3_ext.policy_gradient.policies import GaussianPolicy, ScorePolicy, Softma
 from sb3_ext.policy_gradient.returns import differential_returns, reward_to_go, trajectory_returns
 from sb3_ext.policy_gradient.scores import squared_gradient_norms
 
-DEFAULT_LEARNING_RATE = LinearSchedule(3e-3, 3e-4, 1.0)
+DEFAULT_LEARNING_RATE = 3e-3
+# A CNN's wide layers move its logits far more for the same rate, and the policy can collapse onto one action.
+DEFAULT_IMAGE_LEARNING_RATE = 3e-4
 DEFAULT_VF_COEF = 0.5
 DEFAULT_VF_STEPS = 5
 # The baseline's steps share out the rollout, as long as each gets this many env steps.
@@ -56,7 +59,7 @@ class REINFORCE(EpisodeCollector):
         ``GaussianPolicy`` to suit the action space; or an ``ActorCriticPolicy`` class
     :param env: The environment to learn from, or its id
     :param learning_rate: A number, or a function of the progress remaining (from 1 to 0). By default it falls
-        linearly from 3e-3 to 3e-4
+        linearly from 3e-3, or 3e-4 on images, to a tenth of that
     :param n_episodes: Whole episodes per update: each env gives ⌈n_episodes / n_envs⌉, then all start afresh. By
         default, as many as make 1000 steps at the previous rollout's mean length
     :param n_steps: Steps per env and update, for ``returns="average_reward"``; 128 by default
@@ -96,7 +99,7 @@ class REINFORCE(EpisodeCollector):
         self,
         policy: str | type[ActorCriticPolicy],
         env: GymEnv | str,
-        learning_rate: float | Schedule = DEFAULT_LEARNING_RATE,
+        learning_rate: float | Schedule | None = None,
         n_episodes: int | None = None,
         n_steps: int | None = None,
         max_episode_steps: int | None = None,
@@ -122,7 +125,7 @@ class REINFORCE(EpisodeCollector):
         super().__init__(
             policy,
             env,
-            learning_rate=learning_rate,
+            learning_rate=learning_rate,  # type: ignore[arg-type]
             n_steps=n_steps,  # type: ignore[arg-type]
             gamma=gamma,  # type: ignore[arg-type]
             gae_lambda=1.0,
@@ -160,6 +163,12 @@ class REINFORCE(EpisodeCollector):
     def _setup_model(self) -> None:
         if self.gamma is None:
             self.gamma = 0.99 if self._episodic else 1.0
+        if self.learning_rate is None:
+            space = self.observation_space
+            parts = space.values() if isinstance(space, spaces.Dict) else [space]
+            images = any(is_image_space(part, normalized_image=True) for part in parts)
+            rate = DEFAULT_IMAGE_LEARNING_RATE if images else DEFAULT_LEARNING_RATE
+            self.learning_rate = LinearSchedule(rate, rate / 10, 1.0)
         self._check_settings()
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)

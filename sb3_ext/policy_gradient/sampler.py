@@ -16,16 +16,21 @@ from sb3_ext.policy_gradient.policies import ScorePolicy, acts_as_built
 from sb3_ext.policy_gradient.scores import actor_parameters
 
 # Compiling takes seconds and saves microseconds a call. Capturing a CUDA graph takes milliseconds.
-_CALLS_TO_REPAY = {"cpu": 1_500_000, "cuda": 1_000}
+_CALLS_TO_REPAY = {"cpu": 600_000, "cuda": 1_000}
 # Compiling removes the overhead of calls, which is little beside the arithmetic of a larger network.
 _MAX_COMPILED_WEIGHTS = 200_000
+
+
+def expected_calls(budgeted: int, done: int) -> int:
+    """The vector steps to plan for. Many short runs suggest more to come, but they promise none, so they count less."""
+    return budgeted + done // 3
 
 
 def acting_plan(mode: str, policy: ActorCriticPolicy, n_calls: int) -> Plan:
     """The path to act on.
 
     :param mode: the ``accelerate`` argument
-    :param n_calls: the vector steps taken so far and still budgeted
+    :param n_calls: from ``expected_calls``
     """
     obstacle = None
     if not acts_as_built(policy):

@@ -47,6 +47,7 @@ def test_it_trains_on_every_kind_of_observation(alias, space, extractor):
     before = weights(model)
     model.learn(1)
     assert type(model.policy.features_extractor).__name__ == extractor
+    assert model.lr_schedule(1) == (3e-3 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 3e-4)
     assert len(model.rollout_buffer.final_observations()[0]) > 0
     assert np.isfinite(weights(model)).all() and (weights(model) != before).any()
 

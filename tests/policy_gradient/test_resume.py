@@ -133,6 +133,8 @@ def test_ctrl_c_leaves_a_model_that_saves_and_resumes_without_a_false_transition
             result = super().step(action)
             Interrupted.calls += 1
             if place == "env" and Interrupted.calls == 4:
+                # As when the interrupt lands in no_grad's exit.
+                th.set_grad_enabled(False)
                 signal.default_int_handler(signal.SIGINT, None)
             return result
 
@@ -187,10 +189,12 @@ def test_auto_decides_from_counts_and_keeps_its_decision_on_resume(monkeypatch, 
     monkeypatch.setitem(sampler._CALLS_TO_REPAY, "cpu", 100)
     model = cartpole(n_episodes=4, verbose=1).learn(150, log_interval=None)
     assert "Running eagerly: the run is too short" in capsys.readouterr().out
-    model.learn(60, stop_at(10), log_interval=None)
+    model.learn(180, stop_at(10), log_interval=None)
     assert "Running compiled" in capsys.readouterr().out
     reloaded(model, model.env).resume(log_interval=None)
     assert "Running compiled" in capsys.readouterr().out
+    reloaded(model, model.env).learn(180, log_interval=None)
+    assert "Running eagerly" in capsys.readouterr().out
 
 
 def test_always_raises_when_it_cannot_accelerate():
