@@ -9,6 +9,8 @@ from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 AGENTS = [DoubleDuelingPERDQN, RainbowDQN, PrioritizedQRDQN]
 every_agent = pytest.mark.parametrize("agent", AGENTS)
 every_path = pytest.mark.parametrize("accelerate", ["never", "always"])
+# Adam divides by the gradient's size, which blows rounding errors up where the true gradient is 0.
+STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
 
 
 def small(agent, env="CartPole-v1", policy="MlpPolicy", **kwargs):

@@ -19,6 +19,7 @@ _COMPILED: dict[tuple, Callable[..., Any]] = {}
 _INDUCTOR_OPTIONS = {
     "cpp_wrapper": True,
     "size_asserts": False,
+    "cpp.enable_floating_point_contract_flag": "fast",
     # Starting threads for a loop smaller than this costs more than the loop.
     "cpp.min_chunk_size": 32_768,
     # For two small files, compile workers, a precompiled header and trial builds for each instruction set
@@ -72,7 +73,9 @@ class _FakeTwins(TorchFunctionMode):
 
     def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         args, kwargs = tree_map_only(th.Tensor, self._twin, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        result = function(*args, **kwargs)
+        # An in-place operation returns its operand, which a module may assign back to one of its buffers.
+        return self.originals.get(id(result), result)
 
 
 def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Tensor]]:
@@ -110,22 +113,22 @@ def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Te
     return fx.GraphModule(nn.Module(), graph), tensors
 
 
-def hoist_scalars(module: fx.GraphModule) -> None:
-    """Have each computed scalar stored before it is broadcast.
+def limit_inlining(module: fx.GraphModule) -> None:
+    """Have two kinds of result stored, by a view that needs storage, where Inductor would compute them at each use.
 
-    Inductor would inline it, and evaluate Adam's powers anew for every few weights. ``as_strided`` needs storage.
+    A scalar that is broadcast: Adam's powers would be evaluated anew for every few weights. And a large selection of
+    rows: the copy of a frame would turn into a lookup for each pixel.
     """
-
-    def rank(node: fx.Node) -> int | None:
-        value = node.meta.get("val")
-        return value.dim() if isinstance(value, th.Tensor) else None
-
     for node in list(module.graph.nodes):
-        if rank(node) == 0 and th.Tag.pointwise in getattr(node.target, "tags", ()):
-            for user in [user for user in node.users if rank(user)]:
+        value = node.meta.get("val")
+        if not isinstance(value, th.Tensor):
+            continue
+        is_scalar = value.dim() == 0 and th.Tag.pointwise in getattr(node.target, "tags", ())
+        if is_scalar or (node.target is th.ops.aten.index_select.default and value.numel() >= 2**15):
+            for user in [user for user in node.users if getattr(user.meta.get("val"), "ndim", 0)]:
                 with module.graph.inserting_before(user):
-                    stored = module.graph.call_function(th.ops.aten.as_strided.default, (node, (), ()))
-                user.replace_input_with(node, stored)
+                    arguments = (node, tuple(value.shape), value.stride())
+                    user.replace_input_with(node, module.graph.call_function(th.ops.aten.as_strided.default, arguments))
     module.recompile()
 
 
@@ -134,7 +137,7 @@ def compile_function(function: Callable[[], th.Tensor]) -> Callable[[], th.Tenso
     import torch._inductor
 
     module, tensors = trace(function)
-    hoist_scalars(module)
+    limit_inlining(module)
     threads = th.get_num_threads()
     key = (module.code, threads, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors))
     if key not in _COMPILED:

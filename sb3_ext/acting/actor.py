@@ -48,6 +48,10 @@ class Actor:
 
         self._act = accelerate(act, plan, device, parameters)
 
+    def __reduce__(self) -> tuple:
+        # An actor is bound to its model's tensors. A copy of the model gets None, and builds its own.
+        return type(None), ()
+
     def __call__(self, *arguments: Any) -> np.ndarray:
         for position, key, staged in self._slots:
             staged.set(arguments[position] if key is None else arguments[position][key])

@@ -31,14 +31,15 @@ def quantile_loss(quantiles: Tensor, targets: Tensor, fractions: Tensor, kappa: 
 
 def pairwise_sums(quantiles: Tensor, targets: Tensor, fractions: Tensor, kappa: float) -> tuple[Tensor, Tensor]:
     """Each quantile's loss summed over the targets, and its derivative by that quantile. Both are (batch, n)."""
-    u = targets.unsqueeze(2) - quantiles.unsqueeze(1)
-    fractions = fractions.unsqueeze(-2)
+    u = targets.unsqueeze(1) - quantiles.unsqueeze(2)
+    fractions = fractions.unsqueeze(-1)
+    signed_weights = th.where(u < 0, fractions - 1, fractions)
     if kappa == 0:
-        pull = th.where(u < 0, fractions - 1, fractions)
-        return (pull * u).sum(dim=1), -pull.sum(dim=1)
-    clipped = th.where(u < -kappa, -kappa, th.where(u > kappa, kappa, u)) if is_tracing() else u.clamp(-kappa, kappa)
-    pull = th.where(u < 0, 1 - fractions, fractions) * clipped
-    return (pull * u.sub(clipped, alpha=0.5)).sum(dim=1), -pull.sum(dim=1)
+        return (signed_weights * u).sum(dim=2), -signed_weights.sum(dim=2)
+    size = u.abs()
+    clipped = size.clamp(max=kappa)
+    pull = signed_weights * clipped
+    return (pull.abs() * size.sub(clipped, alpha=0.5)).sum(dim=2), -pull.sum(dim=2)
 
 
 def sorted_sums(quantiles: Tensor, targets: Tensor, fractions: Tensor, kappa: float) -> tuple[Tensor, Tensor]:

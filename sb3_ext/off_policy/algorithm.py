@@ -193,6 +193,10 @@ class ReplayAlgorithm(ReplayKeeper):
                 "has diverged. Lower learning_rate, or scale the rewards and observations."
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        # The update is bound to this model's tensors, so a copy of the model builds its own.
+        return vars(self) | {"_update": None, "_update_key": ()}
+
     def _excluded_save_params(self) -> list[str]:
         transient = ["_update", "_update_key", "_plan", "_plan_key", "_n_changes", "_updates_since_setup", "_running"]
         return [*super()._excluded_save_params(), *transient, "_mode_matters", "_optimizer_obstacle"]

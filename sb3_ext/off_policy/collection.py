@@ -3,6 +3,7 @@
 from typing import Any, TypeVar
 
 import numpy as np
+import torch as th
 from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
@@ -104,6 +105,7 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
         )
         self._start_masking(use_masking)
         callback.on_training_start(locals(), globals())
+        grad_enabled = th.is_grad_enabled()
         try:
             with keeping_raw_final_observations(self._vec_normalize_env):
                 while self.num_timesteps < total_timesteps or self._rollout_steps:
@@ -113,6 +115,8 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
         except BaseException:
             # The env may be a step ahead of the buffer, so the next run starts new episodes.
             self._step_in_hand = self._last_obs = None
+            # Ctrl-C can land inside no_grad's own exit.
+            th.set_grad_enabled(grad_enabled)
             raise
         callback.on_training_end()
         return self
@@ -218,8 +222,8 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
             for name, values in (("reward", reward), ("observation", obs), ("next observation", next_obs)):
                 require_finite(name, values)
             # SB3's Dict buffers reshape the entries of the dicts that they are given.
-            obs, next_obs = (dict(part) if isinstance(part, dict) else part for part in (obs, next_obs))
-            replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)
+            copies: list[Any] = [dict(part) if isinstance(part, dict) else part for part in (obs, next_obs)]
+            replay_buffer.add(copies[0], copies[1], buffer_action, reward, dones, infos)
         elif self._last_masks is None:
             replay_buffer.add(obs, next_obs, buffer_action, reward, dones, infos)
         else:

@@ -73,6 +73,9 @@ class ReplayUpdate:
         if self._ours is not None and normalizer is None and not self._customised and self._ours.is_beside(device):
             self._picks = Staged.zeros((self._ours.sampler.priorities.n_uniforms, batch_size), device)
         self._batch: Any = None
+        # glibc hands freed blocks of a few megabytes back to the system, so a batch of images would fault in every
+        # page anew at each step. Once it has seen a block this large freed, it keeps them (see mallopt(3)).
+        np.empty(31 * 2**20, np.uint8)
         self._errors = th.zeros(batch_size, device=device)
 
     def run(self, n_steps: int, gamma: float, max_grad_norm: float | None, rng: np.random.Generator) -> Tensor:

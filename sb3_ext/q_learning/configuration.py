@@ -21,7 +21,7 @@ _HEAD_ARGUMENTS = {name for head in HEADS.values() for name in head.arguments | 
 
 
 class QLearningConfiguration(ReplayAlgorithm):
-    """Everything is derived and checked in ``_setup_model``, because ``load`` sets attributes and then calls only that."""
+    """All is derived and checked in ``_setup_model``, because ``load`` sets attributes and then calls only that."""
 
     _fixed_once_built = ("head", "dueling", "noisy", "noisy_std", "n_atoms", "v_min", "v_max")
     _default_n_steps: ClassVar[int]
@@ -51,9 +51,8 @@ class QLearningConfiguration(ReplayAlgorithm):
             if not isinstance(space := inherited["env"].action_space, spaces.Discrete):
                 raise ValueError(f"{type(self).__name__} needs a Discrete action space, but the env's is {space}")
         # QRDQN would overwrite optimizer_kwargs, in the user's own dict.
-        super().__init__(
-            **inherited | {"policy_kwargs": {"optimizer_class": th.optim.Adam}, "_init_setup_model": False}
-        )
+        postponed: dict[str, Any] = {"policy_kwargs": {"optimizer_class": th.optim.Adam}, "_init_setup_model": False}
+        super().__init__(**inherited | postponed)
         self.policy_kwargs = dict(inherited["policy_kwargs"] or {})
         if inherited["_init_setup_model"]:
             if self.env is None:

@@ -78,7 +78,7 @@ class ActionValueNetwork(BasePolicy):
         self._channels_last = len(observation_space.shape or ()) == 3 and not capture_obstacle(features_extractor)
 
     def _features(self, obs: PyTorchObs) -> Tensor:
-        if self._channels_last and obs.dtype == th.uint8 and len(obs) > 1:  # type: ignore[union-attr]
+        if self._channels_last and obs.dtype == th.uint8:  # type: ignore[union-attr]
             obs = obs.contiguous(memory_format=th.channels_last)  # type: ignore[union-attr]
         if not self.mixed_precision:
             return self.extract_features(obs, self.features_extractor)

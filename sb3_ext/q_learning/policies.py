@@ -7,7 +7,7 @@ import torch as th
 from gymnasium import spaces
 from sb3_contrib.qrdqn import policies as contrib
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.type_aliases import Schedule
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_ext.acting import as_masks
@@ -36,7 +36,7 @@ class ActionValuePolicy(BasePolicy):
         mixed_precision: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.switches = {
+        self.switches: dict[str, Any] = {
             "head": head or self.default_head,
             "head_kwargs": head_kwargs,
             "dueling": dueling,
@@ -85,6 +85,13 @@ class ActionValuePolicy(BasePolicy):
                 actions = online.act(obs, online.draw_noise(deterministic), masks)
         result = actions.cpu().numpy()
         return (result if vectorized else result.squeeze(axis=0)), state
+
+    def exported_outputs(self, obs: PyTorchObs) -> dict[str, th.Tensor]:
+        """What ``export_onnx`` writes."""
+        return {
+            "actions": self._predict(obs, deterministic=True),
+            "q_values": self.networks[0].distribution(obs).mean(),
+        }
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self.switches

@@ -14,7 +14,7 @@ from sb3_ext.q_learning.policies import DQN_POLICIES
 
 
 class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
-    """DQN with a categorical head, double targets, dueling streams, prioritized replay, n-step returns and noisy layers.
+    """DQN with a categorical head, double targets, dueling, prioritized replay, n-step returns and noisy layers.
 
     Every argument of ``DQN`` keeps its meaning. One left at None gets a default for the observation space and
     the number of envs. One that cannot apply beside the others raises ``ValueError`` if it is set.

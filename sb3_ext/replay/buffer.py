@@ -93,7 +93,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def reset(self) -> None:
         """Empty the buffer and give its memory back."""
         self.storage = Storage(self.buffer_size, self.n_envs, self.observation_space, self.optimize_memory_usage)
-        self.storage.add_table("actions", (self.action_dim,), self._maybe_cast_dtype(self.action_space.dtype))
+        action_dtype: Any = self._maybe_cast_dtype(self.action_space.dtype)
+        self.storage.add_table("actions", (self.action_dim,), action_dtype)
         for name in ("rewards", "dones", "timeouts"):
             self.storage.add_table(name, (), np.float32)
         self.sampler = Sampler(self.storage, PRIORITY_MODES[self._mode](self.buffer_size * self.n_envs))

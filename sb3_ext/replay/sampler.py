@@ -4,7 +4,6 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
-import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 

@@ -30,7 +30,7 @@ def copy_transitions(source: ReplayBuffer, target: PrioritizedReplayBuffer) -> N
         return {key: part[row] for key, part in table.items()} if isinstance(table, dict) else {None: table[row]}
 
     previous = None
-    for row in rows:
+    for row in rows.tolist():
         current = row_of(source.observations, row)
         if source.optimize_memory_usage:
             following = row_of(source.observations, (row + 1) % source.buffer_size)

@@ -11,12 +11,10 @@ from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
 from sb3_ext.acceleration import Plan, accelerate, compiled, make_plan, paths
 from sb3_ext.off_policy import algorithm
 from sb3_ext.q_learning.heads import HEADS
-from tests.agents import At, assert_same_weights, every_agent, has_changed, small, weights
+from tests.agents import STEADY, At, assert_same_weights, every_agent, has_changed, small, weights
 from tests.envs import Noise, image_space
 
 CPU = th.device("cpu")
-# Adam divides by the gradient's size, which blows rounding errors up where the true gradient is 0.
-STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """What works with stock DQN works with ours, and our buffer works in SB3's agents."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch as th
@@ -17,7 +19,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from sb3_ext import DoubleDuelingPERDQN, PrioritizedReplayBuffer, RainbowDQN
-from tests.agents import assert_same_weights, every_agent, every_path, has_changed, small, weights
+from tests.agents import STEADY, assert_same_weights, every_agent, every_path, has_changed, small, weights
 from tests.envs import Counter
 
 
@@ -191,3 +193,12 @@ def test_our_buffer_works_in_stock_agents_and_says_that_they_do_not_prioritize(s
     model.save_replay_buffer(tmp_path / "buffer")
     model.load_replay_buffer(tmp_path / "buffer")
     assert model.replay_buffer.sample(200).discounts.min() == pytest.approx(0.99**3)
+
+
+@every_path
+def test_a_deep_copy_of_a_model_learns_on_its_own(accelerate):
+    original = small(DoubleDuelingPERDQN, accelerate=accelerate, policy_kwargs=STEADY).learn(60)
+    before = weights(original)
+    twin = copy.deepcopy(original).learn(60, reset_num_timesteps=False)
+    assert not has_changed(original, before)
+    assert_same_weights(twin, original.learn(60, reset_num_timesteps=False))

@@ -11,8 +11,7 @@ from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
-from tests.acceleration.test_paths import STEADY
-from tests.agents import At, assert_same_weights, every_agent, every_path, has_changed, small, weights
+from tests.agents import STEADY, At, assert_same_weights, every_agent, every_path, has_changed, small, weights
 from tests.envs import Counter, assert_only_true_counter_windows
 from tests.off_policy.test_collection import Overlapping
 from tests.off_policy.test_masks import Forbidding

@@ -23,7 +23,7 @@ class Head(nn.Module):
 
     def arrange(self, flat: Tensor) -> Tensor:
         """The last layer's (batch, actions · n_outputs) as (batch, actions, n_outputs)."""
-        return flat.view(len(flat), -1, self.n_outputs)
+        return flat.unflatten(1, (-1, self.n_outputs))
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """The returns that outputs of shape (..., n_outputs) stand for."""

@@ -29,7 +29,7 @@ class QuantileHead(Head):
 
     def arrange(self, flat: Tensor) -> Tensor:
         # sb3-contrib's order, so that its weights load.
-        return flat.view(len(flat), self.n_outputs, -1).transpose(1, 2)
+        return flat.unflatten(1, (self.n_outputs, -1)).transpose(1, 2)
 
     def loss(self, outputs: Tensor, target: Distribution, **arguments: Any) -> tuple[Tensor, Tensor]:
         loss = quantile_loss(outputs, target.values, midpoints(self.n_outputs, outputs.device), arguments["kappa"])
