@@ -53,16 +53,15 @@ def export_onnx(model: BaseAlgorithm, path: str | pathlib.Path) -> None:
         raise ImportError("export_onnx needs the onnx extra: pip install 'sb3-ext[onnx]'")
     space: Any = model.observation_space
     inputs = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
-    zeros = {name: np.zeros((2, *part.shape), part.dtype) for name, part in inputs.items()}
-    # An actor-critic policy keeps its last distribution, which cannot be copied while it has a gradient.
-    model.policy.predict(zeros if isinstance(space, spaces.Dict) else zeros["observation"], deterministic=True)
-    policy = copy.deepcopy(model.policy).to("cpu").requires_grad_(False)
+    # An actor-critic policy keeps its last distribution, whose tensors have gradients and so cannot be copied.
+    last = getattr(getattr(model.policy, "action_dist", None), "distribution", None)
+    policy = copy.deepcopy(model.policy, {id(last): None}).to("cpu").requires_grad_(False)
     for part in policy.modules():
         if hasattr(part, "mixed_precision"):
             vars(part)["mixed_precision"] = False
     module = _Deterministic(policy).eval()
 
-    examples = tuple(map(th.from_numpy, zeros.values()))
+    examples = tuple(th.from_numpy(np.zeros((2, *part.shape), part.dtype)) for part in inputs.values())
     batch = th.export.Dim("batch")
     program: Any = th.onnx.export(
         module,

@@ -15,7 +15,9 @@ STEADY = {"optimizer_kwargs": {"eps": 1e-4}}
 
 def small(agent, env="CartPole-v1", policy="MlpPolicy", **kwargs):
     """Tests that keep these shapes share their compiled code."""
-    quantiles = {"n_quantiles": 8} if agent is PrioritizedQRDQN or kwargs.get("head") == "quantile" else {}
+    quantiles = (
+        {"n_quantiles": 8} if agent is PrioritizedQRDQN or kwargs.get("head") in ("quantile", "implicit") else {}
+    )
     policy_kwargs = {"net_arch": [16], **quantiles, **kwargs.pop("policy_kwargs", {})}
     defaults = {
         "buffer_size": 200,

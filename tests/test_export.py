@@ -12,6 +12,7 @@ MODELS = {
     "rainbow on images": lambda: small(RainbowDQN, Noise(image_space(2, 8, 8)), "CnnPolicy"),
     "dqn on a dict": lambda: small(DoubleDuelingPERDQN, Noise(DICT), "MultiInputPolicy"),
     "qrdqn with a start": lambda: small(PrioritizedQRDQN, Counter(start=4)),
+    "iqn with risk": lambda: small(RainbowDQN, Counter(), head="implicit", cvar_alpha=0.3),
     "reinforce": lambda: REINFORCE("MlpPolicy", Counter(start=4), seed=0),
     "reinforce with clipped actions": lambda: REINFORCE("MlpPolicy", "Pendulum-v1", learning_rate=0.5, seed=0),
 }

@@ -2,6 +2,15 @@
 
 from sb3_ext.nn.dueling import dueling_combination
 from sb3_ext.nn.encoders import DataEfficientCNN, GridCNN, NatureConvolutions
+from sb3_ext.nn.impala import ImpalaCNN
 from sb3_ext.nn.noisy import NoisyLinear, NoisySequential
 
-__all__ = ["DataEfficientCNN", "GridCNN", "NatureConvolutions", "NoisyLinear", "NoisySequential", "dueling_combination"]
+__all__ = [
+    "DataEfficientCNN",
+    "GridCNN",
+    "ImpalaCNN",
+    "NatureConvolutions",
+    "NoisyLinear",
+    "NoisySequential",
+    "dueling_combination",
+]

@@ -12,7 +12,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 from sb3_ext.arguments import require_choice, require_number
 from sb3_ext.off_policy import ReplayAlgorithm
 from sb3_ext.q_learning.defaults import defaults_for, policy_defaults
-from sb3_ext.q_learning.heads import HEADS
+from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.policies import adapt_policy
 from sb3_ext.replay.stock import PLAIN_BUFFERS
 
@@ -32,6 +32,11 @@ class QLearningConfiguration(ReplayAlgorithm):
     noisy: bool
     noisy_std: Any
     mixed_precision: bool
+    cvar_alpha: float
+    munchausen: bool
+    munchausen_alpha: Any
+    munchausen_tau: Any
+    munchausen_clip: Any
     exploration_initial_eps: Any
     exploration_final_eps: Any
     exploration_fraction: Any
@@ -68,6 +73,7 @@ class QLearningConfiguration(ReplayAlgorithm):
             self._adopt_stock_settings()
         self._settle_learning()
         self._settle_head()
+        self._settle_targets()
         policy_class = adapt_policy(self.policy_class, self.policy_aliases)
         if self._policy_defaults is None:
             is_cnn = issubclass(policy_class, self.policy_aliases["CnnPolicy"].__bases__[-1])
@@ -79,7 +85,7 @@ class QLearningConfiguration(ReplayAlgorithm):
             super()._setup_model()
 
     def _settle_learning(self) -> None:
-        for name in ("double_q", "dueling", "noisy", "mixed_precision"):
+        for name in ("double_q", "dueling", "noisy", "munchausen", "mixed_precision"):
             require_choice(name, getattr(self, name), (False, True))
         defaults = defaults_for(self.observation_space)
         self._settle_replay_ratio(defaults.pop("steps_per_update"))
@@ -107,7 +113,22 @@ class QLearningConfiguration(ReplayAlgorithm):
             self._settle(name, defaults.get(name), unless=name not in defaults and other_head)
         if "n_quantiles" in self.policy_kwargs and "n_quantiles" not in defaults:
             raise ValueError(f"n_quantiles in policy_kwargs cannot apply {other_head}; leave it unset")
-        head.check_loss_arguments(**self._head_loss_arguments())
+
+    def _settle_targets(self) -> None:
+        """Check what the loss is built on. A callback may change it, so this runs whenever the loss is rebuilt."""
+        HEADS[self.head].check_loss_arguments(**self._head_loss_arguments())
+        check_cvar_alpha(self.cvar_alpha, self.head)
+        for name, default in (("munchausen_alpha", 0.9), ("munchausen_tau", 0.03), ("munchausen_clip", -1.0)):
+            self._settle(name, default, unless=not self.munchausen and "with munchausen=False")
+        if self.munchausen:
+            require_number("munchausen_alpha", self.munchausen_alpha, 0, 1)
+            require_number("munchausen_tau", self.munchausen_tau, 0, above_low=True)
+            require_number("munchausen_clip", self.munchausen_clip, high=0)
+            if self.cvar_alpha < 1:
+                raise ValueError(
+                    f"cvar_alpha ({self.cvar_alpha}) cannot apply with munchausen=True, whose soft policy is defined "
+                    "on mean returns; give cvar_alpha to predict instead"
+                )
 
     def _head_loss_arguments(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in HEADS[self.head].loss_arguments}
@@ -119,7 +140,9 @@ class QLearningConfiguration(ReplayAlgorithm):
         head_kwargs = {name: getattr(self, name) for name in HEADS[self.head].arguments if name in _HEAD_ARGUMENTS}
         if "n_quantiles" in arguments and isinstance(self, DQN):
             head_kwargs["n_quantiles"] = arguments.pop("n_quantiles")
-        switches = {name: getattr(self, name) for name in ("head", "dueling", "noisy_std", "mixed_precision")}
+        switches = {
+            name: getattr(self, name) for name in ("head", "dueling", "noisy_std", "mixed_precision", "cvar_alpha")
+        }
         if misplaced := [name for name in (*switches, "noisy", *_HEAD_ARGUMENTS) if name in arguments]:
             raise ValueError(f"{misplaced[0]} is an argument of the agent, not an entry of policy_kwargs")
         return arguments | switches | {"head_kwargs": head_kwargs}

@@ -1,5 +1,6 @@
 """The Q-learning core: acting, the target network, and what users can ask of a trained agent."""
 
+from functools import partial
 from operator import attrgetter
 from typing import Any
 
@@ -16,6 +17,7 @@ from sb3_ext.off_policy.update import Objective
 from sb3_ext.q_learning.configuration import QLearningConfiguration
 from sb3_ext.q_learning.exploration import epsilon_greedy
 from sb3_ext.q_learning.loss import QLearningLoss
+from sb3_ext.q_learning.munchausen import Munchausen
 from sb3_ext.q_learning.policies import ActionValuePolicy
 
 Observation = np.ndarray | dict[str, np.ndarray]
@@ -23,7 +25,9 @@ Observation = np.ndarray | dict[str, np.ndarray]
 # However often the target network is copied, a head gets this many updates between two reviews.
 UPDATES_PER_REVIEW = 100
 
-_loss_settings = attrgetter("double_q", "td_loss", "kappa")
+_loss_settings = attrgetter(
+    "double_q", "td_loss", "kappa", "cvar_alpha", "munchausen", "munchausen_alpha", "munchausen_tau", "munchausen_clip"
+)
 
 
 class QLearning(QLearningConfiguration):
@@ -63,14 +67,23 @@ class QLearning(QLearningConfiguration):
     # Learning
 
     def _objective(self, batch_size: int) -> Objective:
-        self._online.head.check_loss_arguments(**self._head_loss_arguments())
+        self._settle_targets()
         buffer = self.replay_buffer
         assert buffer is not None
         rewards = buffer._normalize_reward(buffer.rewards[: max(buffer.size(), 1)], self._vec_normalize_env)
         for network in self.policy.networks:
             network.head.start(float(rewards.min()), float(rewards.max()))
-        loss = QLearningLoss(self._online, self._target, self.double_q, self._head_loss_arguments())
-        return Objective(loss, normals=(2, self._online.noise_size) if self.noisy else None)
+        munchausen = (
+            Munchausen(self.munchausen_alpha, self.munchausen_tau, self.munchausen_clip) if self.munchausen else None
+        )
+        n_fractions = self._online.head.n_fractions
+        return Objective(
+            QLearningLoss(
+                self._online, self._target, self.double_q, self._head_loss_arguments(), self.cvar_alpha, munchausen
+            ),
+            normals=(2, self._online.noise_size) if self.noisy else None,
+            uniforms=(2, batch_size, n_fractions) if n_fractions else None,
+        )
 
     def _objective_constants(self) -> tuple:
         return _loss_settings(self)
@@ -80,8 +93,7 @@ class QLearning(QLearningConfiguration):
         if self._anneal_scale != 1:
             self._update_exploration_rate()
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            if hasattr(self._online.head, "atoms"):
-                polyak_update([self._online.head.atoms], [self._target.head.atoms], self.tau)  # type: ignore[list-item]
+            polyak_update(self._online.head.tracked(), self._target.head.tracked(), self.tau)
             self._review_due = self._n_updates - self._updates_at_review >= UPDATES_PER_REVIEW
             # A head needs updates to recover from a review, so one at the very end is left to the next learn().
             if self._total_timesteps - self.num_timesteps >= self.target_update_interval:
@@ -106,6 +118,14 @@ class QLearning(QLearningConfiguration):
     def _mask_width(self) -> int:
         return int(self.action_space.n)
 
+    def _start_masking(self, use_masking: bool | None) -> None:
+        super()._start_masking(use_masking)
+        if self.munchausen and self._last_masks is not None:
+            raise ValueError(
+                "munchausen=True cannot apply with action masks: its bonus needs the mask of the state acted in, and "
+                "the buffer keeps only the next state's; turn it off, or call learn(use_masking=False)"
+            )
+
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -126,9 +146,10 @@ class QLearning(QLearningConfiguration):
         plan = self.plan
         if self._mode_matters and self._online.training:
             self.policy.set_training_mode(False)
-        key = (plan.path, self._last_masks is None)
+        key = (plan.path, self._last_masks is None, self.cvar_alpha)
         if self._actor is None or key != self._actor_key:
-            self._actor = Actor(self._online.act, inputs, plan, self.device, list(self._online.parameters()))
+            act = partial(self._online.act, cvar_alpha=self.cvar_alpha)
+            self._actor = Actor(act, inputs, plan, self.device, list(self._online.parameters()))
             self._actor_key = key
         return self._actor(*inputs)
 
@@ -139,12 +160,17 @@ class QLearning(QLearningConfiguration):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
+        cvar_alpha: float | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """As in SB3. Unless ``deterministic``, noisy layers are on and each observation gets its own ε-greedy coin.
 
         :param action_masks: true for the allowed actions, as for sb3-contrib's ``MaskablePPO``
+        :param cvar_alpha: act on the mean of this worst share of the returns; by default, the agent's own level
         """
-        keywords = {} if action_masks is None else {"action_masks": action_masks}
+        self.policy.cvar_alpha = self.cvar_alpha
+        # A policy whose ``predict`` was overridden with SB3's signature gets only what is in use.
+        extras: dict[str, Any] = {"action_masks": action_masks, "cvar_alpha": cvar_alpha}
+        keywords = {name: value for name, value in extras.items() if value is not None}
         greedy, state = self.policy.predict(observation, state, episode_start, deterministic, **keywords)
         if deterministic or not self.exploration_rate:
             return greedy, state

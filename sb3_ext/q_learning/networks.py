@@ -53,7 +53,8 @@ class ActionValueNetwork(BasePolicy):
         require_choice("head", head, HEADS)
         if not isinstance(net_arch, list | tuple):
             raise ValueError(f"net_arch ({net_arch!r}) must be a list of layer sizes")
-        if mixed_precision and not list(features_extractor.parameters()):
+        encoder_has_weights = bool(list(features_extractor.parameters()))
+        if mixed_precision and not encoder_has_weights:
             raise ValueError(
                 f"mixed_precision cannot apply: the encoder, {type(features_extractor).__name__}, has no weights"
             )
@@ -70,10 +71,17 @@ class ActionValueNetwork(BasePolicy):
                 NoisyLinear(layer.in_features, layer.out_features, noisy_std) if isinstance(layer, nn.Linear) else layer
                 for layer in layers
             ]
+        self._trunk_noise_size = 0
+        if self.head.n_fractions:
+            # The levels come in before the last hidden layer, but never on the raw observation.
+            n_before = max(len(net_arch) - 1, int(bool(net_arch) and not encoder_has_weights))
+            self.trunk, layers = NoisySequential(*layers[: 2 * n_before]), layers[2 * n_before :]
+            self.head.build_condition([features_dim, *net_arch][n_before])
+            self._trunk_noise_size = sum(self.trunk.noise_sizes)
         body = NoisySequential(*layers)
         self.add_module(self.body_name, body)
         #: How many standard normal numbers one noisy pass takes.
-        self.noise_size = sum(body.noise_sizes)
+        self.noise_size = self._trunk_noise_size + sum(body.noise_sizes)
         # Convolutions are quicker on channels-last images. A user's encoder might call view(), which they break.
         self._channels_last = len(observation_space.shape or ()) == 3 and not capture_obstacle(features_extractor)
 
@@ -86,12 +94,18 @@ class ActionValueNetwork(BasePolicy):
         with th.autocast(self.device.type, th.bfloat16, cache_enabled=False):
             return self.extract_features(obs, self.features_extractor).float()
 
-    def outputs(self, obs: PyTorchObs, noise: Tensor | None = None) -> Tensor:
+    def outputs(self, obs: PyTorchObs, noise: Tensor | None = None, fractions: Tensor | None = None) -> Tensor:
         """(batch, actions, n), for the head to interpret.
 
         :param noise: (noise_size,) standard normal numbers, or None for no noise
+        :param fractions: (batch, n) quantile levels, for a head that takes them; its own by default
         """
-        outputs = self.head.arrange(getattr(self, self.body_name)(self._features(obs), noise))
+        features = self._features(obs)
+        if self.head.n_fractions:
+            split = self._trunk_noise_size
+            trunk_noise, noise = (None, None) if noise is None else (noise[:split] if split else None, noise[split:])
+            features = self.head.condition(self.trunk(features, trunk_noise), fractions)
+        outputs = self.head.arrange(getattr(self, self.body_name)(features, noise))
         return dueling_combination(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
 
     def distribution(self, obs: PyTorchObs, noise: Tensor | None = None) -> Distribution:
@@ -102,9 +116,11 @@ class ActionValueNetwork(BasePolicy):
         """Q-values, (batch, actions), without noise."""
         return self.distribution(obs).mean()
 
-    def act(self, obs: PyTorchObs, noise: Tensor | None = None, masks: Tensor | None = None) -> Tensor:
-        """The best allowed actions, (batch,), as the env numbers them."""
-        actions = greedy_actions(self.distribution(obs, noise).mean(), masks)
+    def act(
+        self, obs: PyTorchObs, noise: Tensor | None = None, masks: Tensor | None = None, cvar_alpha: float = 1.0
+    ) -> Tensor:
+        """The allowed actions with the best CVaR, (batch,), as the env numbers them."""
+        actions = greedy_actions(self.distribution(obs, noise).cvar(cvar_alpha), masks)
         return actions + int(self.action_space.start) if self.action_space.start else actions
 
     def draw_noise(self, deterministic: bool) -> Tensor | None:

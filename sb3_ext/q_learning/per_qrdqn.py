@@ -24,12 +24,17 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     :param dueling: separate value and advantage streams
     :param noisy: explore with noisy layers; ε is then 0 unless it is set
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
+    :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
+    :param munchausen_alpha: the scale of that bonus; 0.9 by default
+    :param munchausen_tau: the soft policy's temperature; 0.03 by default
+    :param munchausen_clip: the lower bound of τ ln π in the bonus; −1 by default
     :param per_mode: ``"proportional"`` (the default), ``"rank"`` or ``"uniform"``
     :param per_alpha: the priority exponent; 0.6 by default, 0.7 for ranks
     :param per_beta: the importance exponent at the start; 0.4 by default, 0.5 for ranks
     :param per_final_beta: the importance exponent at the end; 1 by default
     :param per_eps: added to each error in proportional mode; 1e-6 by default
     :param kappa: for quantiles, the Huber threshold; 1 by default, and 0 is plain quantile regression
+    :param cvar_alpha: with a distributional head, act and bootstrap on the mean of this worst share of returns
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
     :param mixed_precision: run the encoder in bfloat16
     """
@@ -71,12 +76,17 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
         dueling: bool = False,
         noisy: bool = False,
         noisy_std: float | None = None,
+        munchausen: bool = False,
+        munchausen_alpha: float | None = None,
+        munchausen_tau: float | None = None,
+        munchausen_clip: float | None = None,
         per_mode: str | None = None,
         per_alpha: float | None = None,
         per_beta: float | None = None,
         per_final_beta: float | None = None,
         per_eps: float | None = None,
         kappa: float | None = None,
+        cvar_alpha: float = 1.0,
         accelerate: str = "auto",
         mixed_precision: bool = False,
     ) -> None:

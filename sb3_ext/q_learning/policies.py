@@ -12,11 +12,15 @@ from stable_baselines3.dqn import policies as sb3
 
 from sb3_ext.acting import as_masks
 from sb3_ext.persistence.files import atomic_write
+from sb3_ext.q_learning.heads import check_cvar_alpha
 from sb3_ext.q_learning.networks import ActionValueNetwork, QuantileNetwork
 
 
 class ActionValuePolicy(BasePolicy):
-    """Goes in front of a stock policy class, whose arguments it passes on. For its own see ``ActionValueNetwork``."""
+    """Goes in front of a stock policy class, whose arguments it passes on. For its own see ``ActionValueNetwork``.
+
+    :param cvar_alpha: the level of the CVaR that it acts on
+    """
 
     network_class: ClassVar[type[ActionValueNetwork]]
     default_head: ClassVar[str]
@@ -34,8 +38,10 @@ class ActionValuePolicy(BasePolicy):
         dueling: bool = False,
         noisy_std: float | None = None,
         mixed_precision: bool = False,
+        cvar_alpha: float = 1.0,
         **kwargs: Any,
     ) -> None:
+        self.cvar_alpha = cvar_alpha
         self.switches: dict[str, Any] = {
             "head": head or self.default_head,
             "head_kwargs": head_kwargs,
@@ -65,6 +71,10 @@ class ActionValuePolicy(BasePolicy):
             self.set_training_mode(False)
         return self.obs_to_tensor(observation)
 
+    def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
+        online = self.networks[0]
+        return online.act(observation, online.draw_noise(deterministic), None, self.cvar_alpha)
+
     def predict(
         self,
         observation: np.ndarray | dict[str, np.ndarray],
@@ -72,17 +82,21 @@ class ActionValuePolicy(BasePolicy):
         episode_start: np.ndarray | None = None,
         deterministic: bool = False,
         action_masks: np.ndarray | None = None,
+        cvar_alpha: float | None = None,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """The greedy action among those that ``action_masks`` allows. Noisy layers are on unless ``deterministic``."""
         obs, vectorized = self.prepare(observation)
-        online = self.networks[0]
+        online, masks = self.networks[0], None
+        if cvar_alpha is not None:
+            check_cvar_alpha(cvar_alpha, online.head_name)
+        if action_masks is not None:
+            n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+            masks = th.tensor(as_masks(action_masks, n_rows, int(self.action_space.n)), device=self.device)
         with th.no_grad():
-            if action_masks is None:
+            if masks is None and cvar_alpha is None:
                 actions = self._predict(obs, deterministic)
             else:
-                n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
-                masks = th.tensor(as_masks(action_masks, n_rows, int(self.action_space.n)), device=self.device)
-                actions = online.act(obs, online.draw_noise(deterministic), masks)
+                actions = online.act(obs, online.draw_noise(deterministic), masks, cvar_alpha or self.cvar_alpha)
         result = actions.cpu().numpy()
         return (result if vectorized else result.squeeze(axis=0)), state
 
@@ -94,7 +108,7 @@ class ActionValuePolicy(BasePolicy):
         }
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self.switches
+        return super()._get_constructor_parameters() | self.switches | {"cvar_alpha": self.cvar_alpha}
 
     def save(self, path: str) -> None:
         with atomic_write(path) as file:

@@ -9,6 +9,7 @@ from torch import nn
 
 from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
 from sb3_ext.acceleration import Plan, accelerate, compiled, make_plan, paths
+from sb3_ext.nn import ImpalaCNN
 from sb3_ext.off_policy import algorithm
 from sb3_ext.q_learning.heads import HEADS
 from tests.agents import STEADY, At, assert_same_weights, every_agent, has_changed, small, weights
@@ -61,6 +62,21 @@ def test_every_head_can_be_captured_and_uses_no_float64(head, on, traced_not_com
     both_paths(RainbowDQN, 60, head=head, **switches)
     values = [node.meta.get("val") for graph in traced_not_compiled for node in graph.graph.nodes]
     assert th.float64 not in {getattr(value, "dtype", None) for value in values}
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_munchausen_targets_and_risk_can_be_captured(head, traced_not_compiled):
+    both_paths(RainbowDQN, 40, head=head, munchausen=True)
+    if HEADS[head].is_distributional:
+        both_paths(RainbowDQN, 40, head=head, cvar_alpha=0.3)
+
+
+def test_auto_captures_the_impala_encoder(short_is_long):
+    arguments = {"features_extractor_class": ImpalaCNN, "features_extractor_kwargs": {"width": 1}}
+    env = Noise(image_space(2, 12, 12))
+    model = both_paths(RainbowDQN, 32, env=env, policy="CnnPolicy", policy_kwargs=arguments)
+    model.accelerate = "auto"
+    assert model.learn(100, At(1)).plan.path == "compiled"
 
 
 def test_images_can_be_captured(traced_not_compiled):

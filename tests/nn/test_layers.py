@@ -4,7 +4,16 @@ import torch as th
 from gymnasium import spaces
 from torch import nn, tensor
 
-from sb3_ext.nn import DataEfficientCNN, GridCNN, NatureConvolutions, NoisyLinear, NoisySequential, dueling_combination
+from sb3_ext.nn import (
+    DataEfficientCNN,
+    GridCNN,
+    ImpalaCNN,
+    NatureConvolutions,
+    NoisyLinear,
+    NoisySequential,
+    dueling_combination,
+)
+from sb3_ext.nn.impala import SpectralConv2d
 from tests.envs import image_space
 
 
@@ -33,6 +42,8 @@ def test_noise_is_factorised_and_independent_of_the_mode(training):
     [
         (NatureConvolutions, image_space(4, 84, 84), 3136),
         (DataEfficientCNN, image_space(4, 84, 84), 576),
+        (ImpalaCNN, image_space(4, 84, 84), 64 * 6 * 6),
+        (ImpalaCNN, spaces.Box(0, 1, (10, 10, 4), bool), 64 * 2 * 2),
         (GridCNN, spaces.Box(0, 1, (10, 10, 4), bool), 1024),
         (GridCNN, spaces.Box(0, 1, (10, 10, 10), bool), 1024),
         (GridCNN, spaces.Box(0, 1, (3, 7, 7), np.float32), 400),
@@ -45,3 +56,24 @@ def test_encoders_have_their_papers_sizes(encoder, space, n_features):
 def test_an_encoder_says_when_the_image_is_too_small():
     with pytest.raises(ValueError, match="too small for DataEfficientCNN"):
         DataEfficientCNN(image_space(4, 10, 10))
+
+
+def test_spectral_norm_converges_to_torchs_output_and_gradient_and_acting_leaves_it_alone():
+    th.manual_seed(0)
+    ours, plain = SpectralConv2d(4), nn.Conv2d(4, 4, 3, padding=1)
+    ours.load_state_dict(plain.state_dict(), strict=False)
+    theirs = nn.utils.parametrizations.spectral_norm(plain, n_power_iterations=500)
+    inputs, before = th.randn(2, 4, 5, 5), ours.left_vector.clone()
+    with th.no_grad():
+        ours(inputs)
+    assert th.equal(ours.left_vector, before)
+    for _ in range(500):
+        output = ours(inputs)
+    expected = theirs(inputs)
+    th.testing.assert_close(output, expected)
+    th.testing.assert_close(
+        th.autograd.grad(output.sum(), ours.weight),
+        th.autograd.grad(expected.sum(), theirs.parametrizations.weight.original),
+        atol=1e-3,
+        rtol=1e-3,
+    )

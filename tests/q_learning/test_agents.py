@@ -181,6 +181,13 @@ BAD = [
     ({"batch_size": 0}, "batch_size"),
     ({"train_freq": 0}, "train_freq"),
     ({"dueling": "no"}, "dueling"),
+    ({"cvar_alpha": 0}, "cvar_alpha"),
+    ({"cvar_alpha": 1.5}, "cvar_alpha"),
+    ({"cvar_alpha": 0.5, "head": "scalar"}, "cvar_alpha .* distributional head"),
+    ({"cvar_alpha": 0.5, "munchausen": True}, "cvar_alpha .* munchausen"),
+    ({"munchausen_tau": 0.1}, "munchausen_tau .* cannot apply"),
+    ({"munchausen": True, "munchausen_tau": 0}, "munchausen_tau"),
+    ({"munchausen": True, "munchausen_clip": 1}, "munchausen_clip"),
 ]
 
 

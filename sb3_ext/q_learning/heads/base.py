@@ -16,10 +16,20 @@ class Head(nn.Module):
     is_distributional: ClassVar[bool] = True
 
     n_outputs: int
+    #: How many quantile levels the network takes as inputs, through ``condition``.
+    n_fractions = 0
 
     @classmethod
     def check_loss_arguments(cls, **arguments: Any) -> None:
         """Raise ``ValueError`` for values of ``loss_arguments`` that make no sense."""
+
+    def build_condition(self, n_features: int) -> None:
+        """With ``n_fractions``: make the layers that ``condition`` needs."""
+        raise NotImplementedError
+
+    def condition(self, features: Tensor, fractions: Tensor | None) -> Tensor:
+        """With ``n_fractions``: (batch, features) at (batch, n_fractions) levels, as (batch, n_fractions, features)."""
+        raise NotImplementedError
 
     def arrange(self, flat: Tensor) -> Tensor:
         """The last layer's (batch, actions · n_outputs) as (batch, actions, n_outputs)."""
@@ -29,16 +39,23 @@ class Head(nn.Module):
         """The returns that outputs of shape (..., n_outputs) stand for."""
         return Distribution(outputs)
 
-    def loss(self, outputs: Tensor, target: Distribution, **arguments: Any) -> tuple[Tensor, Tensor]:
+    def loss(
+        self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
+    ) -> tuple[Tensor, Tensor]:
         """Each sample's loss and, without a gradient, the error that sets its priority. Both are (batch,).
 
         :param outputs: (batch, n_outputs), of the actions taken
         :param target: (batch, m), the bootstrapped returns
+        :param fractions: the levels that the outputs were conditioned on, if any
         """
         raise NotImplementedError
 
     def start(self, lowest_reward: float, highest_reward: float) -> None:
         """Called on the host before updates begin, and again whenever the update is rebuilt."""
+
+    def tracked(self) -> list[Tensor]:
+        """The buffers that the target network follows at the pace of the weights."""
+        return []
 
     def review(self) -> None:
         """Called on the online network's head, on the host, just after it was copied to the target network."""

@@ -78,7 +78,9 @@ class CategoricalHead(Head):
     def distribution(self, outputs: Tensor) -> Distribution:
         return Distribution(self.atoms.expand(outputs.shape), outputs.softmax(dim=-1))
 
-    def loss(self, outputs: Tensor, target: Distribution, **arguments: Any) -> tuple[Tensor, Tensor]:
+    def loss(
+        self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
+    ) -> tuple[Tensor, Tensor]:
         # A fixed support is judged by the means, since an untrained network's tails pass any bounds.
         low, high = central_range(target.values, target.masses(), TAIL) if self.moves else target.mean().aminmax()
         self.seen.copy_(th.stack([th.minimum(self.seen[0], low), th.maximum(self.seen[1], high)]))
@@ -88,6 +90,9 @@ class CategoricalHead(Head):
         if self.moves and not self.started:
             self._set_support(*covering(min(lowest_reward, 0.0), max(highest_reward, 0.0)))
             self.started.fill_(True)
+
+    def tracked(self) -> list[Tensor]:
+        return [self.atoms]
 
     def review(self) -> None:
         low, high = self.seen.tolist()

@@ -31,6 +31,10 @@ class QuantileHead(Head):
         # sb3-contrib's order, so that its weights load.
         return flat.unflatten(1, (self.n_outputs, -1)).transpose(1, 2)
 
-    def loss(self, outputs: Tensor, target: Distribution, **arguments: Any) -> tuple[Tensor, Tensor]:
-        loss = quantile_loss(outputs, target.values, midpoints(self.n_outputs, outputs.device), arguments["kappa"])
-        return loss, loss.detach() / self.n_outputs
+    def loss(
+        self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
+    ) -> tuple[Tensor, Tensor]:
+        n_quantiles = outputs.shape[1]
+        fractions = midpoints(n_quantiles, outputs.device) if fractions is None else fractions
+        loss = quantile_loss(outputs, target.values, fractions, arguments["kappa"])
+        return loss, loss.detach() / n_quantiles

@@ -25,6 +25,8 @@ class ScalarHead(Head):
     def check_loss_arguments(cls, **arguments: Any) -> None:
         require_choice("td_loss", arguments["td_loss"], TD_LOSSES)
 
-    def loss(self, outputs: Tensor, target: Distribution, **arguments: Any) -> tuple[Tensor, Tensor]:
+    def loss(
+        self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
+    ) -> tuple[Tensor, Tensor]:
         q, y = outputs.squeeze(1), target.mean()
         return TD_LOSSES[arguments["td_loss"]](q, y, reduction="none"), (y - q.detach()).abs()  # type: ignore[operator]

@@ -1,0 +1,79 @@
+"""The Impala encoder (Espeholt et al. 2018), with the changes of Beyond the Rainbow (Clark et al. 2024)."""
+
+import math
+from typing import ClassVar
+
+import torch as th
+from gymnasium import spaces
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_ext.acceleration import capture_safe
+from sb3_ext.arguments import require_choice, require_integer
+from sb3_ext.nn.encoders import ConvolutionalEncoder
+
+POOLED_SIZE = 6
+
+
+@capture_safe
+class SpectralConv2d(nn.Conv2d):
+    """A 3×3 convolution whose weights, as a matrix, are divided by their largest singular value (Miyato et al. 2018).
+
+    The estimate takes a step of power iteration in each pass that has gradients, which is once an update. torch's
+    ``spectral_norm`` goes by ``.training`` instead, and its modules cannot be pickled, as ``q_net.save`` needs.
+    """
+
+    left_vector: Tensor
+
+    def __init__(self, n_channels: int) -> None:
+        super().__init__(n_channels, n_channels, kernel_size=3, padding=1)
+        self.register_buffer(
+            "left_vector", th.linalg.svd(self.weight.detach().flatten(1), full_matrices=False).U[:, 0].clone()
+        )
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        matrix = self.weight.flatten(1)
+        with th.no_grad():
+            right = F.normalize(self.left_vector @ matrix, dim=0)
+            left = F.normalize(matrix @ right, dim=0)
+        if th.is_grad_enabled():
+            self.left_vector.copy_(left)
+        return self._conv_forward(inputs, self.weight / (left @ matrix @ right), self.bias)
+
+
+@capture_safe
+class Residual(nn.Sequential):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return inputs + super().forward(inputs)
+
+
+@capture_safe
+class ImpalaCNN(ConvolutionalEncoder):
+    """Three stages of a convolution, a max-pool and two residual blocks, then a max-pool down to at most 6×6.
+
+    :param width: multiplies the stages' 16, 32 and 32 channels
+    :param spectral_norm: normalise the convolutions of the residual blocks
+    """
+
+    default_net_arch: ClassVar[list[int]] = [512]
+
+    def __init__(self, observation_space: spaces.Box, width: int = 2, spectral_norm: bool = True) -> None:
+        require_integer("width", width)
+        require_choice("spectral_norm", spectral_norm, (False, True))
+        self.width, self.spectral_norm = width, spectral_norm
+        super().__init__(observation_space)
+
+    def _convolution(self, n_channels: int) -> nn.Module:
+        return SpectralConv2d(n_channels) if self.spectral_norm else nn.Conv2d(n_channels, n_channels, 3, padding=1)
+
+    def make_layers(self, n_channels: int) -> list[nn.Module]:
+        layers: list[nn.Module] = []
+        for n_out in (16 * self.width, 32 * self.width, 32 * self.width):
+            layers += [nn.Conv2d(n_channels, n_out, 3, padding=1), nn.MaxPool2d(3, stride=2, padding=1)]
+            layers += [
+                Residual(nn.ReLU(), self._convolution(n_out), nn.ReLU(), self._convolution(n_out)) for _ in range(2)
+            ]
+            n_channels = n_out
+        # A plain pool: on a GPU the adaptive one's gradient varies from run to run.
+        height, width = (math.ceil(size / (8 * POOLED_SIZE)) for size in self._size)
+        return [*layers, nn.ReLU(), nn.MaxPool2d((height, width), ceil_mode=True)]
