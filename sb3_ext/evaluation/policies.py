@@ -1,0 +1,69 @@
+"""QRTD's networks: those of QR-DQN, with the single action "do as the agent does"."""
+
+from typing import Any, NoReturn
+
+from gymnasium import spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
+from torch import Tensor
+
+from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.evaluation.scale import ScaledQuantileHead
+from sb3_ext.q_learning.policies import QuantileCnnPolicy, QuantileMlpPolicy, QuantileMultiInputPolicy
+
+
+class MlpPolicy(QuantileMlpPolicy):
+    """``"MlpPolicy"`` of ``QRTD``. It takes the arguments of sb3-contrib's ``QRDQNPolicy``, and does not act.
+
+    :param action_space: the env's, which the network does not depend on
+    """
+
+    def __init__(
+        self,
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        lr_schedule: Schedule,
+        n_quantiles: int = 32,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(observation_space, spaces.Discrete(1), lr_schedule, n_quantiles=n_quantiles, **kwargs)
+
+    def make_quantile_net(self) -> Any:
+        network = self._make_network()
+        network.head = ScaledQuantileHead(self.n_quantiles).to(self.device)
+        return network
+
+    def grow_scale(self, scale: float) -> None:
+        """Have both networks work in units of at least ``scale``. No quantile changes."""
+        networks: Any = self.networks
+        for network in networks:
+            network.head.grow(scale, network.quantile_net[-1])
+
+    def returns(self, obs: PyTorchObs) -> Distribution:
+        """Each state's quantiles in ascending order, (batch, n_quantiles)."""
+        return Distribution(self.networks[0].outputs(obs).squeeze(1)).ascending()
+
+    def forward(self, obs: PyTorchObs) -> Tensor:  # type: ignore[override]
+        return self.returns(obs).values
+
+    def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise ValueError("QRTD's policy holds quantiles and does not act; call predict on the agent, or on QRTD")
+
+    def exported_outputs(self, obs: PyTorchObs) -> dict[str, Tensor]:
+        returns = self.returns(obs)
+        return {"quantiles": returns.values, "value": returns.mean()}
+
+
+class CnnPolicy(MlpPolicy, QuantileCnnPolicy):  # type: ignore[misc]
+    """``"CnnPolicy"`` of ``QRTD``."""
+
+
+class MultiInputPolicy(MlpPolicy, QuantileMultiInputPolicy):  # type: ignore[misc]
+    """``"MultiInputPolicy"`` of ``QRTD``."""
+
+
+QRTD_POLICIES: dict[str, type[BasePolicy]] = {
+    "MlpPolicy": MlpPolicy,
+    "CnnPolicy": CnnPolicy,
+    "MultiInputPolicy": MultiInputPolicy,
+}

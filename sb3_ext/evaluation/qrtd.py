@@ -1,0 +1,252 @@
+"""Quantile regression temporal-difference learning (Dabney et al. 2018)."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor, Schedule
+from stable_baselines3.common.utils import LinearSchedule, polyak_update
+from torch import Tensor
+
+from sb3_ext.acting.actor import Observation
+from sb3_ext.arguments import require_integer, require_number
+from sb3_ext.evaluation.following import AgentFollower
+from sb3_ext.evaluation.policies import QRTD_POLICIES, CnnPolicy, MlpPolicy
+from sb3_ext.evaluation.scale import ReturnSize
+from sb3_ext.off_policy.update import Objective
+from sb3_ext.q_learning.defaults import policy_defaults
+from sb3_ext.q_learning.loss import QLearningLoss
+from sb3_ext.replay import PrioritizedReplayBufferSamples
+
+# A table moves one weight for a quantile where a network moves many, so it takes larger steps.
+_LEARNING_RATES = {"table": 1e-2, "network": 2e-3, "images": 2.5e-4}
+_STEPS_PER_UPDATE = 4
+_ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
+_CONTROL_SWITCHES = ("head", "head_kwargs", "dueling", "noisy_std", "cvar_alpha")
+
+
+def _parts(space: spaces.Space) -> list[spaces.Space]:
+    return list(space.spaces.values()) if isinstance(space, spaces.Dict) else [space]
+
+
+class QRTD(AgentFollower):
+    """Learns the distribution of a fixed agent's discounted return from each state, as equally likely quantiles.
+
+    A time limit does not end a return: it is bootstrapped over, as in SB3.
+
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
+    :param env: wrapped as the agent expects it
+    :param agent: anything with SB3's ``predict``. It is left unchanged and is not saved; ``load`` takes it too.
+    :param deterministic: passed to the agent's ``predict``
+    :param learning_rate: for outputs in units of the largest return; by default it falls linearly to almost 0
+    :param buffer_size: the number of transitions kept
+    :param learning_starts: env steps before the first update. The agent acts in these too.
+    :param batch_size: transitions in an update, drawn uniformly
+    :param tau: the share of the online network in each update of the target network
+    :param gamma: the discount of the return, whatever the agent was trained with
+    :param train_freq: as in SB3; by default there is one update for every 4 env steps, with any number of envs
+    :param gradient_steps: as in SB3
+    :param n_steps: the longest window of rewards in a target. The agent is fixed, so a window adds no bias.
+    :param target_update_interval: env steps between updates of the target network
+    :param kappa: the Huber threshold, in units of reward. Only 0 converges to the true quantiles.
+    :param max_grad_norm: the bound on the gradient's norm, or None for none
+    :param stats_window_size: as in SB3
+    :param tensorboard_log: as in SB3
+    :param policy_kwargs: ``n_quantiles`` (32 by default) and SB3's. ``net_arch=[]`` on Discrete states is a table.
+    :param verbose: as in SB3
+    :param seed: as in SB3
+    :param device: as in SB3
+    :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
+    """
+
+    algorithm_name = "QRTD"
+    policy_aliases = QRTD_POLICIES
+    policy: MlpPolicy
+
+    # The size of returns that the networks were last told of, so that train() need not ask the device.
+    _scale_in_use = 0.0
+
+    def __init__(
+        self,
+        policy: str | type[BasePolicy],
+        env: GymEnv | str,
+        agent: PolicyPredictor | None = None,
+        *,
+        deterministic: bool = False,
+        learning_rate: float | Schedule | None = None,
+        buffer_size: int = 1_000_000,
+        learning_starts: int = 100,
+        batch_size: int = 64,
+        tau: float = 1.0,
+        gamma: float = 0.99,
+        train_freq: int | tuple[int, str] | None = None,
+        gradient_steps: int | None = None,
+        n_steps: int = 10,
+        target_update_interval: int = 100,
+        kappa: float = 0.0,
+        max_grad_norm: float | None = None,
+        stats_window_size: int = 100,
+        tensorboard_log: str | None = None,
+        policy_kwargs: dict[str, Any] | None = None,
+        verbose: int = 0,
+        seed: int | None = None,
+        device: th.device | str = "auto",
+        accelerate: str = "auto",
+        _init_setup_model: bool = True,
+    ) -> None:
+        self.agent, self.deterministic = agent, deterministic
+        self.target_update_interval, self.kappa = target_update_interval, kappa
+        self.max_grad_norm, self.accelerate = max_grad_norm, accelerate
+        self._defaults_used = {}
+        self._policy_defaults: dict[str, Any] | None = None
+        self._return_size = ReturnSize(0)
+        self._n_calls = 0
+        super().__init__(
+            policy,
+            env,
+            learning_rate=learning_rate,  # type: ignore[arg-type]
+            buffer_size=buffer_size,
+            learning_starts=learning_starts,
+            batch_size=batch_size,
+            tau=tau,
+            gamma=gamma,
+            train_freq=train_freq,  # type: ignore[arg-type]
+            gradient_steps=gradient_steps,  # type: ignore[arg-type]
+            n_steps=n_steps,
+            policy_kwargs=dict(policy_kwargs or {}),
+            stats_window_size=stats_window_size,
+            tensorboard_log=tensorboard_log,
+            verbose=verbose,
+            device=device,
+            seed=seed,
+            support_multi_env=True,
+            sde_support=False,
+        )
+        if _init_setup_model:
+            if self.env is None:
+                raise ValueError("QRTD needs an env; to open a saved model, use load()")
+            self._required_agent()
+            self._setup_model()
+
+    def _check_arguments(self) -> None:
+        if not isinstance(self.action_space, _ACTION_SPACES):
+            raise ValueError(f"QRTD cannot store actions from {self.action_space}; flatten them with a wrapper")
+        if any(np.any(getattr(part, "start", 0)) for part in _parts(self.observation_space)):
+            raise ValueError(
+                f"SB3 one-hot encodes from 0, but the observations are {self.observation_space}; "
+                "shift them with gymnasium.wrappers.TransformObservation"
+            )
+        if not issubclass(self.policy_class, MlpPolicy):
+            raise ValueError(f"policy ({self.policy_class.__name__}) must subclass {MlpPolicy.__module__}.MlpPolicy")
+        for name in _CONTROL_SWITCHES:
+            if name in self.policy_kwargs:
+                raise ValueError(f"{name} in policy_kwargs cannot apply to QRTD, which does not act; leave it unset")
+        require_integer("n_steps", self.n_steps)
+        require_number("kappa", self.kappa, 0)
+        require_number("target_update_interval", self.target_update_interval, 1)
+        if self.agent is not None and self.env is not None:
+            self._check_agent()
+
+    def _default_learning_rate(self) -> Schedule:
+        """At κ = 0 the loss pulls as hard near its minimum as far from it, so only a falling rate lets it settle."""
+        parts = _parts(self.observation_space)
+        if any(is_image_space(part, normalized_image=True) for part in parts):
+            kind = "images"
+        else:
+            one_hot = all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in parts)
+            kind = "table" if one_hot and self.policy_kwargs.get("net_arch") in ([], ()) else "network"
+        return LinearSchedule(_LEARNING_RATES[kind], _LEARNING_RATES[kind] / 1000, end_fraction=1.0)
+
+    def _setup_model(self) -> None:
+        self._check_arguments()
+        self._settle("learning_rate", self._default_learning_rate())
+        self._settle_replay_ratio(_STEPS_PER_UPDATE)
+        self._settle_replay(self.n_steps, "uniform")
+        if self._policy_defaults is None:
+            is_cnn = issubclass(self.policy_class, CnnPolicy)
+            self._policy_defaults = policy_defaults(self.observation_space, is_cnn, self.policy_kwargs)
+        with self._temporarily(policy_kwargs=self.policy_kwargs | self._policy_defaults):
+            super()._setup_model()
+
+    # Learning
+
+    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
+        result = super()._setup_learn(*args, **kwargs)
+        if len(self._return_size.sums) != self.n_envs:
+            self._return_size = ReturnSize(self.n_envs, self._return_size.largest)
+        self._scale_in_use = 0.0
+        return result
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
+        terminated = [i for i, done in enumerate(dones.tolist()) if done and not infos[i].get("TimeLimit.truncated")]
+        self._return_size.add(reward, terminated, self.gamma)
+
+    def _objective(self, batch_size: int) -> Objective:
+        require_number("kappa", self.kappa, 0)
+        with_one_action = QLearningLoss(*self.policy.networks, double_q=False, head_arguments={"kappa": self.kappa})
+
+        def loss(batch: PrioritizedReplayBufferSamples, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+            return with_one_action(batch._replace(actions=th.zeros_like(batch.dones), next_action_masks=None), *others)
+
+        return Objective(loss)
+
+    def _objective_constants(self) -> tuple:
+        return (self.kappa,)
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if self._return_size.largest > self._scale_in_use:
+            self._scale_in_use = self._return_size.largest
+            self.policy.grow_scale(self._scale_in_use)
+            self.logger.record("train/return_scale", self._scale_in_use)
+        super().train(gradient_steps, batch_size)
+
+    def _on_step(self) -> None:
+        self._n_calls += 1
+        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
+            online, target = self.policy.networks
+            polyak_update(online.parameters(), target.parameters(), self.tau)
+            for source, copy in zip(online.buffers(), target.buffers(), strict=True):
+                copy.copy_(source)
+
+    # Questions to a trained model
+
+    def _ask(self, observation: Observation, alpha: float | None) -> np.ndarray:
+        obs, vectorized = self.policy.prepare(observation)
+        with th.no_grad():
+            returns = self.policy.returns(obs)
+            answer = (returns.values if alpha is None else returns.cvar(alpha)).cpu().numpy()
+        return answer if vectorized else answer[0]
+
+    def quantiles(self, observation: Observation) -> np.ndarray:
+        """The return's quantiles at the levels (i + ½) / n, in ascending order: (n,), or (batch, n) for a batch."""
+        return self._ask(observation, None)
+
+    def value(self, observation: Observation) -> np.ndarray:
+        """The expected return, as the mean of the quantiles: a scalar, or (batch,) for a batch."""
+        return self._ask(observation, 1.0)
+
+    def cvar(self, observation: Observation, alpha: float) -> np.ndarray:
+        """The mean of the worst share ``alpha`` of the returns: a scalar, or (batch,) for a batch."""
+        require_number("alpha", alpha, 0, 1, above_low=True)
+        return self._ask(observation, alpha)
+
+    def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
+        """The quantiles and their probabilities, both ([batch,] n), as the Q-learning agents give for each action."""
+        values = self.quantiles(observation)
+        return values, np.full_like(values, 1 / values.shape[-1])
+
+    def _excluded_save_params(self) -> list[str]:
+        return [*super()._excluded_save_params(), "_scale_in_use"]

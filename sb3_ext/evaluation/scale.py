@@ -1,0 +1,60 @@
+"""Quantiles in units of the task's returns.
+
+Under Adam a quantile moves about one learning rate per update, however large its error. One learning rate can only
+suit every task if the network's outputs are multiplied by the size of the returns.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from torch import Tensor, nn
+
+from sb3_ext.acceleration import capture_safe
+from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.q_learning.heads.quantile import QuantileHead
+
+# Until a reward arrives, every quantile is as good as 0.
+_INITIAL_SCALE = 1e-12
+
+
+class ReturnSize:
+    """The largest |Σₖ γᵏ rₜ₋ₖ| so far: summed backwards, it is known at once and is about as large as a return."""
+
+    def __init__(self, n_envs: int, largest: float = 0.0) -> None:
+        self.sums, self.largest = np.zeros(n_envs), largest
+
+    def add(self, rewards: np.ndarray, terminated: list[int], gamma: float) -> None:
+        """:param terminated: the envs whose episodes did. A time limit is bootstrapped over, so the sum runs on."""
+        self.sums = gamma * self.sums + rewards
+        self.largest = max(self.largest, *map(abs, self.sums.tolist()))
+        if terminated:
+            self.sums[terminated] = 0.0
+
+
+@capture_safe
+class ScaledQuantileHead(QuantileHead):
+    """θ = scale · outputs. The loss is in units of the scale, which keeps the gradient's size the same too."""
+
+    scale: Tensor
+
+    def __init__(self, n_quantiles: int) -> None:
+        super().__init__(n_quantiles)
+        self.register_buffer("scale", th.tensor(_INITIAL_SCALE))
+
+    def arrange(self, flat: Tensor) -> Tensor:
+        return super().arrange(flat * self.scale)
+
+    def loss(
+        self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
+    ) -> tuple[Tensor, Tensor]:
+        loss, error = super().loss(outputs, target, fractions, **arguments)
+        return loss / self.scale, error
+
+    def grow(self, scale: float, last_layer: nn.Linear) -> None:
+        """Raise the scale, and shrink the last layer so that no quantile changes (van Hasselt et al. 2016)."""
+        with th.no_grad():
+            grown = self.scale.clamp(min=scale)
+            for parameter in last_layer.parameters():
+                parameter.mul_(self.scale / grown)
+            self.scale.copy_(grown)
