@@ -1,0 +1,174 @@
+import io
+import subprocess
+import sys
+
+import gymnasium as gym
+import matplotlib.pyplot as plt
+import numpy as np
+import pytest
+import torch as th
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.monitor import Monitor
+from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
+
+from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext.evaluation import QRTD
+from sb3_ext.plots import plot_learning_curves, plot_return_distribution
+from tests.agents import small
+from tests.envs import Counter, Ring
+
+
+@pytest.fixture(autouse=True)
+def close_figures():
+    yield
+    plt.close("all")
+
+
+@pytest.fixture
+def model():
+    """In every state, action 0 has the quantiles [0, 0, 9] and action 1 has [2, 2, 2]."""
+    model = small(PrioritizedQRDQN, Ring(), dueling=False, policy_kwargs={"n_quantiles": 3, "net_arch": []})
+    with th.no_grad():
+        model.quantile_net.quantile_net[0].weight.zero_()
+        model.quantile_net.quantile_net[0].bias.copy_(th.tensor([9.0, 2, 0, 2, 0, 2]))
+    return model
+
+
+def legend(ax):
+    return [text.get_text() for text in ax.get_legend().get_texts()]
+
+
+def height_at(line, x):
+    xs, ys = line.get_data()
+    return ys[np.searchsorted(xs, x, side="right") - 1]
+
+
+def play(env, lengths):
+    for length in lengths:
+        env.unwrapped.length = length
+        env.reset()
+        for _ in range(length):
+            env.step(0)
+    return env
+
+
+def test_each_action_gets_its_cumulative_distribution_and_mean(model):
+    ax = plot_return_distribution(model, 0, samples=[4, 1])
+    assert legend(ax) == ["action 0 (mean 3)", "action 1 (mean 2)", "samples (mean 2.5)"]
+    heights = [[height_at(line, x) for x in (0.5, 3, 9)] for line in ax.lines]
+    np.testing.assert_allclose(heights, [[2 / 3, 2 / 3, 1], [0, 1, 1], [0, 0.5, 1]], rtol=1e-6)
+
+
+def test_a_histogram_puts_the_mass_where_it_is(model):
+    given = plt.subplots()[1]
+    assert plot_return_distribution(model, 0, kind="histogram", ax=given) is given
+    heights = [[height_at(line, x) for x in (0.01, 2, 8.99)] for line in given.lines]
+    np.testing.assert_allclose(heights, [[2 / 3, 0, 1 / 3], [0, 1, 0]], rtol=1e-6)
+
+
+def test_a_categorical_head_is_weighted_and_actions_keep_the_envs_numbers():
+    model, obs = small(RainbowDQN, Counter(start=5), v_min=0, v_max=10), np.ones(2, np.float32)
+    expected = [f"action {5 + index} (mean {q:.3g})" for index, q in enumerate(model.q_values(obs))]
+    assert legend(plot_return_distribution(model, obs)) == expected
+
+
+def test_qrtd_has_one_distribution(model):
+    evaluator = QRTD("MlpPolicy", Ring(), model).learn(150)
+    (line,) = plot_return_distribution(evaluator, 1).lines
+    np.testing.assert_array_equal(line.get_xdata()[1:-1], evaluator.quantiles(1))
+
+
+def test_bad_input_to_a_distribution_is_named_and_opens_no_figure(model):
+    for arguments, match in [
+        ({"observation": np.array([0, 1])}, "batch"),
+        ({"labels": ["one"]}, "labels"),
+        ({"labels": "ab"}, "labels"),
+        ({"kind": "pie"}, "kind"),
+        ({"samples": []}, "samples"),
+        ({"samples": [np.nan]}, "samples"),
+        ({"model": small(DoubleDuelingPERDQN, Ring())}, "distributional head"),
+        ({"model": PPO("MlpPolicy", Ring(), device="cpu")}, "QRTD"),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            plot_return_distribution(**{"model": model, "observation": 0} | arguments)
+    assert not plt.get_fignums()
+
+
+def test_labels_are_drawn_as_they_were_typed(model):
+    labels = [r"$\nonsense$ 5", "_lr"]
+    for ax in plot_return_distribution(model, 0, labels=labels), plot_learning_curves(dict.fromkeys(labels, (1, 2))):
+        picture = io.StringIO()
+        with plt.rc_context({"svg.fonttype": "none"}):
+            ax.figure.savefig(picture, format="svg")
+        assert all(label in picture.getvalue() for label in labels)
+
+
+def test_a_monitor_its_file_and_its_folder_give_the_same_curve(tmp_path):
+    folder = tmp_path / "run[1]"
+    folder.mkdir()
+    env = play(Monitor(Counter(), str(folder)), [2, 4, 9])
+    with (folder / "monitor.csv").open("a") as file:
+        file.write("17.0,1")
+    for source in (env, folder, str(folder / "monitor.csv")):
+        ax = plot_learning_curves(source, window=2)
+        np.testing.assert_array_equal(ax.lines[0].get_xydata(), [[2, 2], [6, 3], [15, 6.5]])
+        assert ax.get_xlabel() == "env steps"
+
+
+def test_the_files_of_a_folder_are_merged_in_order_of_time(tmp_path):
+    (tmp_path / "0.monitor.csv").write_text('#{"t_start": 100}\nr,l,t\n1,10,1\n3,10,9\n')
+    (tmp_path / "1.monitor.csv").write_text('#{"t_start": 104}\nr,l,t\n2,5,0.5\n')
+    (line,) = plot_learning_curves(tmp_path, window=1).lines
+    np.testing.assert_array_equal(line.get_xydata(), [[10, 1], [15, 2], [25, 3]])
+
+
+def test_a_models_vec_env_gives_the_episodes_of_all_its_envs():
+    model = small(DoubleDuelingPERDQN, make_vec_env(Counter, 2), learning_starts=100).learn(32)
+    (line,) = plot_learning_curves(model.get_env()).lines
+    np.testing.assert_array_equal(line.get_xydata(), [[7, 7], [14, 7], [21, 7], [28, 7]])
+
+
+def test_seeds_give_a_mean_and_a_range_where_all_of_them_ran():
+    ax = plot_learning_curves({"a": [([0, 10], [0, 10]), ([2, 20], [6, 60])]}, window=1)
+    x, y = ax.lines[0].get_data()
+    assert (x[0], x[-1], legend(ax)) == (2, 10, ["a"])
+    np.testing.assert_allclose(y, 2 * x)
+    band = ax.collections[0].get_paths()[0].vertices[:, 1]
+    assert (band.min(), band.max()) == (2, 30)
+
+
+def test_plain_returns_are_drawn_against_episodes():
+    ax = plot_learning_curves(np.array([[1, 3, 5], [3, 5, 7]]))
+    np.testing.assert_array_equal(ax.lines[0].get_xydata(), [[1, 2], [2, 3], [3, 4]])
+    assert ax.get_xlabel() == "episodes"
+
+
+def test_bad_runs_are_named_and_open_no_figure(tmp_path):
+    (tmp_path / "progress.csv").write_text("a,b\n1,2\n")
+    for runs, match in [
+        (tmp_path, "folder"),
+        (tmp_path / "progress.csv", "not a Monitor CSV"),
+        (Monitor(Counter()), "no finished episode"),
+        (VecMonitor(DummyVecEnv([Counter])), "lack Monitor"),
+        (gym.make("CartPole-v1"), "give a Monitor"),
+        ([], "give a Monitor"),
+        ({}, "empty"),
+        ([1.0, np.inf], "finite"),
+        (([1, 2], [1]), "one for each return"),
+        (([2, 1], [1, 1]), "ascending"),
+        ([[1, 2], ([1, 2], [1, 2])], "mixes"),
+        ([([1, 2], [1, 1]), ([3, 4], [1, 1])], "overlap"),
+    ]:
+        with pytest.raises(ValueError, match=match):
+            plot_learning_curves(runs)
+    with pytest.raises(ValueError, match="window"):
+        plot_learning_curves([1, 2], window=0)
+    assert not plt.get_fignums()
+
+
+def test_the_package_works_without_matplotlib_and_plots_names_the_extra():
+    script = "import sys; sys.modules['matplotlib'] = None; import sb3_ext; print('imported'); import sb3_ext.plots"
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "imported" in result.stdout
+    assert "sb3-ext[plots]" in result.stderr.splitlines()[-1]
