@@ -248,5 +248,8 @@ class QRTD(AgentFollower):
         values = self.quantiles(observation)
         return values, np.full_like(values, 1 / values.shape[-1])
 
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []
+
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_scale_in_use"]
