@@ -72,6 +72,17 @@ def _named_distributions(
     return list(zip(names if labels is None else labels, values, masses, strict=True))
 
 
+def _bin_edges(supports: list[np.ndarray]) -> np.ndarray:
+    """Bins that cover every value. Each gets the same number of evenly spaced atoms, or false spikes appear."""
+    edges = np.histogram_bin_edges(np.concatenate(supports), _N_BINS)
+    gaps = np.diff(supports[0])
+    if len(gaps) < 2 or gaps[0] == 0 or not np.allclose(gaps, gaps[0], rtol=1e-2, atol=0):
+        return edges
+    gap = gaps.mean()
+    width, origin = gap * max(round((edges[1] - edges[0]) / gap), 1), supports[0][0] - gap / 2
+    return origin + width * np.arange((edges[0] - origin) // width, (edges[-1] - origin) // width + 2)
+
+
 def plot_return_distribution(
     model: Any,
     observation: Observation,
@@ -100,7 +111,7 @@ def plot_return_distribution(
         drawn.append(("samples", returns, np.full(len(returns), 1 / len(returns)), grey))
 
     ax = ax or _new_axes()
-    edges = np.histogram_bin_edges(np.concatenate([values for _, values, _, _ in drawn]).astype(float), _N_BINS)
+    edges = _bin_edges([values.astype(float) for _, values, _, _ in drawn])
     for name, values, masses, style in drawn:
         if kind == "cdf":
             x, y = np.r_[edges[0], values, edges[-1]], np.r_[0, masses.cumsum(), masses.sum()]
