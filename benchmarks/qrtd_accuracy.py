@@ -8,7 +8,7 @@ from pathlib import Path
 import gymnasium as gym
 from stable_baselines3 import PPO
 
-from sb3_ext.evaluation import QRTD
+from sb3_ext import QRTD
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from monte_carlo import relative_distance, sample_returns
 from toy_envs import WindyGrid
 
-from sb3_ext.evaluation import QRTD
+from sb3_ext import QRTD
 from sb3_ext.plots import plot_return_distribution
 
 GAMMA = 0.9

@@ -75,7 +75,7 @@ def test_a_categorical_head_is_weighted_and_actions_keep_the_envs_numbers():
 
 def test_a_histogram_of_atoms_has_one_bar_for_each():
     model, obs = small(RainbowDQN, Counter(), v_min=0, v_max=10), np.ones(2, np.float32)
-    line, _, samples = plot_return_distribution(model, obs, kind="histogram", samples=[-1, 11.3]).lines
+    line, *_, samples = plot_return_distribution(model, obs, kind="histogram", samples=[-0.45, 10.55]).lines
     atoms, masses = (part[0] for part in model.return_distribution(obs))
     np.testing.assert_allclose([height_at(line, atom) for atom in atoms], masses, atol=1e-6)
     assert samples.get_ydata().sum() == 1
