@@ -52,7 +52,7 @@ def export_onnx(model: BaseAlgorithm, path: str | pathlib.Path) -> None:
     if importlib.util.find_spec("onnxscript") is None:
         raise ImportError("export_onnx needs the onnx extra: pip install 'sb3-ext[onnx]'")
     space: Any = model.observation_space
-    inputs = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
+    inputs: dict[str, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {"observation": space}
     # An actor-critic policy keeps its last distribution, whose tensors have gradients and so cannot be copied.
     last = getattr(getattr(model.policy, "action_dist", None), "distribution", None)
     policy = copy.deepcopy(model.policy, {id(last): None}).to("cpu").requires_grad_(False)

@@ -9,10 +9,11 @@ class Ring(gym.Env):
     """Four states in a ring, and a time limit of five steps that is not part of the state.
 
     Action 0 moves on, paying 1 on leaving the last state. Action 1 pays 0.3; in state 0 it terminates, elsewhere it
-    goes back to state 0. Every reward is ``scale * (reward + shift)``, and 0 for the first ``silent_steps`` steps.
+    goes back to state 0. Every reward is ``scale * (reward + shift)``. Episodes that start in the first ``silent_steps`` steps take place in
+    a copy of the states, numbered 4 to 7, where every reward is 0.
     """
 
-    observation_space = spaces.Discrete(4)
+    observation_space = spaces.Discrete(8)
     action_space = spaces.Discrete(2)
 
     def __init__(self, scale=1.0, shift=0.0, silent_steps=0):
@@ -25,7 +26,7 @@ class Ring(gym.Env):
 
     def true_q(self, gamma):
         q = np.zeros((4, 2))
-        for _ in range(500):
+        for _ in range(2000):
             for state, action in np.ndindex(4, 2):
                 following, reward, terminated = self.transition(state, action)
                 q[state, action] = reward + (0 if terminated else gamma * q[following].max())
@@ -34,13 +35,14 @@ class Ring(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.state, self.steps = int(self.np_random.integers(4)), 0
-        return self.state, {}
+        self.silent = self.silent_steps > 0
+        return self.state + 4 * self.silent, {}
 
     def step(self, action):
         self.state, reward, terminated = self.transition(self.state, action)
         self.steps += 1
         self.silent_steps -= 1
-        return self.state, reward * (self.silent_steps < 0), terminated, self.steps == 5, {}
+        return self.state + 4 * self.silent, 0.0 if self.silent else reward, terminated, self.steps == 5, {}
 
 
 class Counter(gym.Env):
@@ -96,3 +98,16 @@ def assert_only_true_counter_windows(buffer):
     np.testing.assert_array_equal(first[:, 0], last[:, 0])
     np.testing.assert_array_equal(last[:, 1] - first[:, 1], batch.rewards.cpu().numpy()[:, 0])
     np.testing.assert_array_equal(batch.dones.cpu().numpy()[:, 0], (last[:, 1] == 7) & (last[:, 0] % 2 == 0))
+
+
+class Fork(Ring):
+    """One choice, then an endless loop that only the time limit ends; the limit is not part of the state.
+
+    In state 0, action 0 terminates with reward 2 and action 1 enters the loop of states 1, 2, 3, which pay 0, 0 and
+    1 whatever the action. No later action matters, so n-step returns are unbiased however the agent explores.
+    """
+
+    def transition(self, state, action):
+        if state == 0:
+            return 1, self.scale * (2.0 * (action == 0) + self.shift), action == 0
+        return state % 3 + 1, self.scale * (float(state == 3) + self.shift), False

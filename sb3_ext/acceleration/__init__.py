@@ -5,23 +5,27 @@ The function takes no arguments and returns one tensor. It reads and writes, in 
 reads are constants of the accelerated function.
 """
 
-from sb3_ext.acceleration.compiled import is_tracing
+from sb3_ext.acceleration.compiled import is_tracing, no_autograd
 from sb3_ext.acceleration.modules import capture_obstacle, capture_safe, has_hooks, mode_matters
 from sb3_ext.acceleration.optimizer import optimizer_obstacle, optimizer_step
 from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
 from sb3_ext.acceleration.staging import Staged, upload
+from sb3_ext.acceleration.threads import OneThread, is_small
 
 __all__ = [
     "MODES",
+    "OneThread",
     "Plan",
     "Staged",
     "accelerate",
     "capture_obstacle",
     "capture_safe",
     "has_hooks",
+    "is_small",
     "is_tracing",
     "make_plan",
     "mode_matters",
+    "no_autograd",
     "optimizer_obstacle",
     "optimizer_step",
     "upload",

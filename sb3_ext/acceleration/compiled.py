@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,12 +14,16 @@ from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from sb3_ext.acceleration.rewrites import DECOMPOSITIONS, limit_inlining
+
 _TRACING = ContextVar("tracing", default=False)
 _COMPILED: dict[tuple, Callable[..., Any]] = {}
 
 _INDUCTOR_OPTIONS = {
     "cpp_wrapper": True,
     "size_asserts": False,
+    # It would put the biases back into the matrix products, see rewrites.py.
+    "pattern_matcher": False,
     "cpp.enable_floating_point_contract_flag": "fast",
     # Starting threads for a loop smaller than this costs more than the loop.
     "cpp.min_chunk_size": 32_768,
@@ -33,6 +38,14 @@ _INDUCTOR_OPTIONS = {
 def is_tracing() -> bool:
     """Whether the calling code is being traced for Inductor, which fuses elementwise operations."""
     return _TRACING.get()
+
+
+def no_autograd(stateless: bool = True) -> AbstractContextManager:
+    """Like ``no_grad`` but cheaper for each operation. A backward pass must not need the tensors made inside.
+
+    :param stateless: false if a module inside might keep a tensor for later, which gets plain ``no_grad``
+    """
+    return th.inference_mode() if stateless and not is_tracing() else th.no_grad()
 
 
 @functools.cache
@@ -93,7 +106,7 @@ def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Te
         finally:
             _TRACING.reset(token)
 
-    traced = make_fx(call, tracing_mode="fake")()
+    traced = make_fx(call, DECOMPOSITIONS, tracing_mode="fake")()
 
     graph = traced.graph
     attributes = [node for node in graph.nodes if node.op == "get_attr"]
@@ -111,25 +124,6 @@ def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Te
     for node in attributes:
         graph.erase_node(node)
     return fx.GraphModule(nn.Module(), graph), tensors
-
-
-def limit_inlining(module: fx.GraphModule) -> None:
-    """Have two kinds of result stored, by a view that needs storage, where Inductor would compute them at each use.
-
-    A scalar that is broadcast: Adam's powers would be evaluated anew for every few weights. And a large selection of
-    rows: the copy of a frame would turn into a lookup for each pixel.
-    """
-    for node in list(module.graph.nodes):
-        value = node.meta.get("val")
-        if not isinstance(value, th.Tensor):
-            continue
-        is_scalar = value.dim() == 0 and th.Tag.pointwise in getattr(node.target, "tags", ())
-        if is_scalar or (node.target is th.ops.aten.index_select.default and value.numel() >= 2**15):
-            for user in [user for user in node.users if getattr(user.meta.get("val"), "ndim", 0)]:
-                with module.graph.inserting_before(user):
-                    arguments = (node, tuple(value.shape), value.stride())
-                    user.replace_input_with(node, module.graph.call_function(th.ops.aten.as_strided.default, arguments))
-    module.recompile()
 
 
 def compile_function(function: Callable[[], th.Tensor]) -> Callable[[], th.Tensor]:

@@ -7,7 +7,7 @@ import torch as th
 from torch import nn
 from torch.optim.adam import adam
 
-from sb3_ext.acceleration.compiled import is_tracing
+from sb3_ext.acceleration.compiled import is_tracing, no_autograd
 from sb3_ext.acceleration.staging import Staged
 
 _ADAM_OPTIONS = ("eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
@@ -76,16 +76,19 @@ class AdamStep(EagerStep):
             parameter.grad = gradient
 
     def minimize(self, loss: th.Tensor) -> None:
-        raw = th.autograd.grad(loss, self._trained, allow_unused=True)
-        used = [index for index, gradient in enumerate(raw) if gradient is not None]
+        found = th.autograd.grad(loss, self._trained, allow_unused=True)
+        used = [index for index, gradient in enumerate(found) if gradient is not None]
+        raw = [found[index] for index in used]
         group = self.optimizer.param_groups[0]
         states = [self._states[index] for index in used]
-        with th.no_grad():
+        with no_autograd():
             learning_rate, max_norm = self._scalars.tensor.unbind()
-            norm = th.linalg.vector_norm(th.stack([th.linalg.vector_norm(raw[index]) for index in used]))
+            # Inductor cannot compile the list form.
+            norms = [part.norm() for part in raw] if is_tracing() else th._foreach_norm(raw)
+            norm = th.linalg.vector_norm(th.stack(norms))
             scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
             # Writing into ``.grad`` also gives each gradient its parameter's layout, which fused Adam assumes.
-            gradients = [th.mul(raw[index], scale, out=self._gradients[index]) for index in used]
+            gradients = [th.mul(found[index], scale, out=self._gradients[index]) for index in used]
             adam(
                 [self._trained[index] for index in used],
                 gradients,

@@ -7,7 +7,7 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_ext.acceleration import Plan, Staged, accelerate
+from sb3_ext.acceleration import Plan, Staged, accelerate, no_autograd
 
 Observation = np.ndarray | dict[str, np.ndarray]
 
@@ -18,6 +18,7 @@ class Actor:
     :param function: from the observations, then the other inputs (random numbers, masks or None), to one tensor
     :param examples: arguments like those of every later call
     :param parameters: the weights that ``function`` reads
+    :param stateless: whether ``function`` is known to keep no tensor for later
     """
 
     def __init__(
@@ -27,6 +28,7 @@ class Actor:
         plan: Plan,
         device: th.device,
         parameters: Sequence[th.Tensor],
+        stateless: bool = False,
     ) -> None:
         # For each array: its position among the arguments, its key if the argument is a dict, and its place.
         self._slots: list[tuple[int, str | None, Staged]] = []
@@ -43,7 +45,7 @@ class Actor:
         inputs = [stage(position, None, example) for position, example in enumerate(examples)]
 
         def act() -> th.Tensor:
-            with th.no_grad():
+            with no_autograd(stateless):
                 return function(*inputs)
 
         self._act = accelerate(act, plan, device, parameters)

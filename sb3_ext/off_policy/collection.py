@@ -9,11 +9,12 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.acting import as_masks, env_masks
+from sb3_ext.acting.single_env import vectorized
 from sb3_ext.arguments import require_finite
 from sb3_ext.off_policy.final_observations import keeping_raw_final_observations, with_final_observations
 from sb3_ext.persistence import ResumableAlgorithm
@@ -39,6 +40,10 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
     _last_masks: np.ndarray | None = None
     # Actions chosen before the last train(), so that the env can step while the device still works on it.
     _early_actions: tuple[np.ndarray, np.ndarray] | None = None
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return OffPolicyAlgorithm._wrap_env(vectorized(env, monitor_wrapper), verbose, monitor_wrapper)
 
     def _overlaps(self) -> bool:
         """Whether ``train`` returns before its work is done."""

@@ -1,6 +1,7 @@
 """The update, written once: sample → n-step → loss → clip → optimizer → new priorities."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sb3_ext.acceleration import Plan, Staged, accelerate, optimizer_step
+from sb3_ext.acceleration import OneThread, Plan, Staged, accelerate, is_small, no_autograd, optimizer_step
 from sb3_ext.acting import overrides
 from sb3_ext.replay import PrioritizedReplayBuffer, PrioritizedReplayBufferSamples
 
@@ -63,6 +64,8 @@ class ReplayUpdate:
         self._normals = objective.normals and Staged.zeros(objective.normals, device)
         self._uniforms = objective.uniforms and Staged.zeros(objective.uniforms, device)
         self._step: Callable[[], Tensor] | None = None
+        n_rows = batch_size * (objective.uniforms[-1] if objective.uniforms else 1)
+        self._threads = OneThread() if is_small(parameters, n_rows) else nullcontext()
 
         self._ours = buffer if isinstance(buffer, PrioritizedReplayBuffer) else None
         self._customised = overrides(buffer, PrioritizedReplayBuffer, "sample") or (
@@ -82,9 +85,10 @@ class ReplayUpdate:
         """Take ``n_steps`` gradient steps, and return the sum of their ``STATISTICS``, on the device."""
         self._gamma.set(gamma)
         self.optimizer_step.prepare(max_grad_norm)
-        total = self._run_one(rng)
-        for _ in range(n_steps - 1):
-            total = total + self._run_one(rng)
+        with self._threads:
+            total = self._run_one(rng)
+            for _ in range(n_steps - 1):
+                total = total + self._run_one(rng)
         return total
 
     def _run_one(self, rng: np.random.Generator) -> Tensor:
@@ -111,9 +115,10 @@ class ReplayUpdate:
         sampler = self._ours.sampler
         batch = sampler.draw(self._picks.tensor, self._ours.n_steps)
         errors, statistics = self._learn(batch)
-        if self._prioritized:
-            sampler.update(batch.indices, errors)
-        return th.stack([*statistics, *sampler.summary()])
+        with no_autograd():
+            if self._prioritized:
+                sampler.update(batch.indices, errors)
+            return th.stack([*statistics, *sampler.summary()])
 
     def _learn(self, batch: PrioritizedReplayBufferSamples) -> tuple[Tensor, list[Tensor]]:
         discounts = (1 - batch.dones) * (self._gamma.tensor if batch.discounts is None else batch.discounts)

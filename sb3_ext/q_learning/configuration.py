@@ -25,6 +25,7 @@ class QLearningConfiguration(ReplayAlgorithm):
 
     _fixed_once_built = ("head", "dueling", "noisy", "noisy_std", "n_atoms", "v_min", "v_max")
     _default_n_steps: ClassVar[int]
+    _vector_defaults: ClassVar[dict[str, Any]]
 
     head: str
     double_q: bool
@@ -87,7 +88,7 @@ class QLearningConfiguration(ReplayAlgorithm):
     def _settle_learning(self) -> None:
         for name in ("double_q", "dueling", "noisy", "munchausen", "mixed_precision"):
             require_choice(name, getattr(self, name), (False, True))
-        defaults = defaults_for(self.observation_space)
+        defaults = defaults_for(self.observation_space, self._vector_defaults)
         self._settle_replay_ratio(defaults.pop("steps_per_update"))
         self._settle_replay(self._default_n_steps, "proportional")
         if self.noisy and not self._is_given("exploration_fraction") and not self._is_given("exploration_final_eps"):

@@ -149,7 +149,7 @@ class QLearning(QLearningConfiguration):
         key = (plan.path, self._last_masks is None, self.cvar_alpha)
         if self._actor is None or key != self._actor_key:
             act = partial(self._online.act, cvar_alpha=self.cvar_alpha)
-            self._actor = Actor(act, inputs, plan, self.device, list(self._online.parameters()))
+            self._actor = Actor(act, inputs, plan, self.device, list(self._online.parameters()), self._online.stateless)
             self._actor_key = key
         return self._actor(*inputs)
 

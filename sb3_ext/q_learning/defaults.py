@@ -12,13 +12,11 @@ from sb3_ext.nn.encoders import GridCNN, image_size
 _NATURE_MIN_SIZE = 36
 
 VECTORS: dict[str, Any] = {
-    "learning_rate": LinearSchedule(1e-3, 5e-5, end_fraction=1.0),
     "learning_starts": 1000,
     "batch_size": 64,
     "steps_per_update": 2,
-    "target_update_interval": 250,
     "exploration_fraction": 0.2,
-    "exploration_final_eps": 0.02,
+    "exploration_final_eps": 0.05,
 }
 IMAGES: dict[str, Any] = {
     "learning_rate": 1e-4,
@@ -35,9 +33,15 @@ def _is_image(space: spaces.Space) -> bool:
     return isinstance(space, spaces.Box) and len(space.shape) == 3
 
 
-def defaults_for(space: spaces.Space) -> dict[str, Any]:
+def for_vectors(first_learning_rate: float, target_update_interval: int) -> dict[str, Any]:
+    """The defaults in which the agents differ. The learning rate falls to almost 0, which settles the final model."""
+    schedule = LinearSchedule(first_learning_rate, 2e-5, end_fraction=1.0)
+    return VECTORS | {"learning_rate": schedule, "target_update_interval": target_update_interval}
+
+
+def defaults_for(space: spaces.Space, vectors: dict[str, Any]) -> dict[str, Any]:
     parts = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
-    return dict(IMAGES if any(map(_is_image, parts)) else VECTORS)
+    return dict(IMAGES if any(map(_is_image, parts)) else vectors)
 
 
 def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:

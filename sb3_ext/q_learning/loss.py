@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Any
 
-import torch as th
 from torch import Tensor
 
+from sb3_ext.acceleration import no_autograd
+from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.q_learning.munchausen import Munchausen
 from sb3_ext.q_learning.networks import ActionValueNetwork
 from sb3_ext.q_learning.targets import bootstrap, greedy_actions, of_actions
@@ -37,22 +38,32 @@ class QLearningLoss:
         if start := int(self.online.action_space.start):
             actions = actions - start
 
-        with th.no_grad():
-            following = self.target.outputs(batch.next_observations, target_noise, target_fractions)
-            if self.double_q:
-                scores = self.online.distribution(batch.next_observations, noise).cvar(self.cvar_alpha)
-            else:
-                scores = self.target.head.distribution(following).cvar(self.cvar_alpha)
-            if self.munchausen is None:
-                best = greedy_actions(scores, batch.next_action_masks)
-                target = bootstrap(batch.rewards, discounts, self.target.head.distribution(of_actions(following, best)))
-            else:
-                bonus = self.munchausen.bonus(
-                    self.target.distribution(batch.observations, target_noise).mean(), actions
-                )
-                value = self.munchausen.soft_value(scores, self.target.head.distribution(following))
-                target = bootstrap(batch.rewards + bonus, discounts, value)
+        with no_autograd(self.online.stateless):
+            rewards, following = self._target_parts(batch, actions, noise, target_noise, target_fractions)
+        target = bootstrap(rewards, discounts, following)
 
         head = self.online.head
         outputs = of_actions(self.online.outputs(batch.observations, noise, fractions), actions)
         return *head.loss(outputs, target, fractions, **self.head_arguments), head.distribution(outputs.detach()).mean()
+
+    def _target_parts(
+        self,
+        batch: PrioritizedReplayBufferSamples,
+        actions: Tensor,
+        noise: Tensor | None,
+        target_noise: Tensor | None,
+        fractions: Tensor | None,
+    ) -> tuple[Tensor, Distribution]:
+        """The rewards, and the returns from the next state on."""
+        head = self.target.head
+        following = self.target.outputs(batch.next_observations, target_noise, fractions)
+        if self.double_q:
+            scores = self.online.scores(batch.next_observations, noise, self.cvar_alpha)
+        else:
+            scores = head.distribution(following).cvar(self.cvar_alpha)
+        if self.munchausen is None:
+            return batch.rewards, head.distribution(
+                of_actions(following, greedy_actions(scores, batch.next_action_masks))
+            )
+        bonus = self.munchausen.bonus(self.target.scores(batch.observations, target_noise), actions)
+        return batch.rewards + bonus, self.munchausen.soft_value(scores, head.distribution(following))

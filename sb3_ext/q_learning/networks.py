@@ -82,8 +82,10 @@ class ActionValueNetwork(BasePolicy):
         self.add_module(self.body_name, body)
         #: How many standard normal numbers one noisy pass takes.
         self.noise_size = self._trunk_noise_size + sum(body.noise_sizes)
+        #: Whether every module is known to be plain tensor code.
+        self.stateless = not capture_obstacle(self)
         # Convolutions are quicker on channels-last images. A user's encoder might call view(), which they break.
-        self._channels_last = len(observation_space.shape or ()) == 3 and not capture_obstacle(features_extractor)
+        self._channels_last = len(observation_space.shape or ()) == 3 and self.stateless
 
     def _features(self, obs: PyTorchObs) -> Tensor:
         if self._channels_last and obs.dtype == th.uint8:  # type: ignore[union-attr]
@@ -94,19 +96,29 @@ class ActionValueNetwork(BasePolicy):
         with th.autocast(self.device.type, th.bfloat16, cache_enabled=False):
             return self.extract_features(obs, self.features_extractor).float()
 
+    def _streams(self, obs: PyTorchObs, noise: Tensor | None, fractions: Tensor | None) -> Tensor:
+        features = self._features(obs)
+        head = self.head
+        if head.n_fractions:
+            split = self._trunk_noise_size
+            trunk_noise, noise = (None, None) if noise is None else (noise[:split] if split else None, noise[split:])
+            features = head.condition(self.trunk(features, trunk_noise), fractions)
+        return head.arrange(getattr(self, self.body_name)(features, noise))
+
     def outputs(self, obs: PyTorchObs, noise: Tensor | None = None, fractions: Tensor | None = None) -> Tensor:
         """(batch, actions, n), for the head to interpret.
 
         :param noise: (noise_size,) standard normal numbers, or None for no noise
         :param fractions: (batch, n) quantile levels, for a head that takes them; its own by default
         """
-        features = self._features(obs)
-        if self.head.n_fractions:
-            split = self._trunk_noise_size
-            trunk_noise, noise = (None, None) if noise is None else (noise[:split] if split else None, noise[split:])
-            features = self.head.condition(self.trunk(features, trunk_noise), fractions)
-        outputs = self.head.arrange(getattr(self, self.body_name)(features, noise))
-        return dueling_combination(outputs[:, :1], outputs[:, 1:]) if self.dueling else outputs
+        streams = self._streams(obs, noise, fractions)
+        return dueling_combination(*streams.tensor_split([1], dim=1)) if self.dueling else streams
+
+    def scores(self, obs: PyTorchObs, noise: Tensor | None = None, cvar_alpha: float = 1.0) -> Tensor:
+        """Each action's CVaR, (batch, actions), give or take a constant for each observation."""
+        if self.dueling and cvar_alpha == 1 and self.head.is_linear:
+            return Distribution(self._streams(obs, noise, None)).mean()[:, 1:]
+        return self.distribution(obs, noise).cvar(cvar_alpha)
 
     def distribution(self, obs: PyTorchObs, noise: Tensor | None = None) -> Distribution:
         """Each action's returns, (batch, actions, n)."""
@@ -120,7 +132,7 @@ class ActionValueNetwork(BasePolicy):
         self, obs: PyTorchObs, noise: Tensor | None = None, masks: Tensor | None = None, cvar_alpha: float = 1.0
     ) -> Tensor:
         """The allowed actions with the best CVaR, (batch,), as the env numbers them."""
-        actions = greedy_actions(self.distribution(obs, noise).cvar(cvar_alpha), masks)
+        actions = greedy_actions(self.scores(obs, noise, cvar_alpha), masks)
         return actions + int(self.action_space.start) if self.action_space.start else actions
 
     def draw_noise(self, deterministic: bool) -> Tensor | None:

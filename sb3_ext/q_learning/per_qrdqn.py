@@ -10,6 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_ext.off_policy.settings import given_arguments
 from sb3_ext.q_learning.core import QLearning
+from sb3_ext.q_learning.defaults import for_vectors
 from sb3_ext.q_learning.policies import QRDQN_POLICIES
 
 
@@ -42,6 +43,7 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     algorithm_name = "PrioritizedQRDQN"
     policy_aliases = QRDQN_POLICIES
     _default_n_steps = 3
+    _vector_defaults = for_vectors(first_learning_rate=6e-3, target_update_interval=100)
 
     def __init__(
         self,

@@ -10,6 +10,7 @@ from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_ext.off_policy.settings import given_arguments
 from sb3_ext.q_learning.core import QLearning
+from sb3_ext.q_learning.defaults import for_vectors
 from sb3_ext.q_learning.policies import DQN_POLICIES
 
 
@@ -47,6 +48,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
     algorithm_name = "RainbowDQN"
     policy_aliases = DQN_POLICIES
     _default_n_steps = 3
+    _vector_defaults = for_vectors(first_learning_rate=3e-3, target_update_interval=100)
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ import numpy as np
 import torch as th
 from torch import Tensor
 
+from sb3_ext.acceleration import no_autograd
 from sb3_ext.replay.tree import SumTree
 
 # With eps=0 every error may be 0, and a tree of zeros cannot be drawn from.
@@ -75,7 +76,9 @@ class Proportional(Uniform):
         self.tree.adopt(levels)
 
     def draw(self, uniforms: Tensor, size: Tensor, beta: Tensor) -> tuple[Tensor, Tensor]:
-        indices = th.minimum(self.tree.draw(uniforms), size - 1)
+        with no_autograd():
+            drawn = self.tree.draw(uniforms)
+        indices = th.minimum(drawn, size - 1)
         priorities = self.tree.leaves.index_select(0, indices)
         return indices, (priorities.min() / priorities) ** beta
 

@@ -127,8 +127,9 @@ class Storage:
         self._n_unsynced = 0
 
     def read(self, name: Name, indices: th.Tensor) -> th.Tensor:
-        """The entries of items, numbered row · n_envs + env."""
-        return self.tables[name].tensor.flatten(0, 1)[indices]
+        """The entries of items, numbered row · n_envs + env. For a table of scalars ``indices`` has any shape."""
+        table = self.tables[name].tensor
+        return table.take(indices) if table.dim() == 2 else table.flatten(0, 1).index_select(0, indices)
 
     def read_observations(self, name: str, indices: th.Tensor) -> PyTorchObs:
         parts: dict[Any, th.Tensor] = {key: self.read((name, key), indices) for key in self._shapes}

@@ -66,9 +66,9 @@ class SumTree:
         # The first child whose running sum reaches a share above zero cannot be an empty one.
         shares = uniforms.clamp(min=2.0**-25).unsqueeze(2).unbind()
         sums = self.levels[-1].cumsum(dim=0)
-        indices = (sums < shares[0] * sums[-1]).sum(dim=1)
+        indices = th.searchsorted(sums, shares[0] * sums[-1])
         for level, share in zip(self.levels[-2::-1], shares[1:], strict=False):
             # A GPU's parallel sums may round one step past the last child.
-            sums = self._rows(level, indices.clamp(max=len(level) // self.fan_out - 1)).cumsum(dim=1)
-            indices = (sums < share * sums[:, -1:]).sum(dim=1).add(indices, alpha=self.fan_out)
-        return indices
+            sums = self._rows(level, indices.view(-1).clamp(max=level.shape[0] // self.fan_out - 1)).cumsum(dim=1)
+            indices = th.searchsorted(sums, share * sums[:, -1:]).add(indices, alpha=self.fan_out)
+        return indices.view(-1)

@@ -67,6 +67,19 @@ def test_batch_norm_and_dropout_are_on_only_in_updates_and_reach_the_target_netw
     assert not has_changed(model, before)
 
 
+def test_an_extractor_may_keep_a_tensor_that_it_made_while_acting():
+    class Caching(Regularised):
+        scale = None
+
+        def forward(self, obs):
+            self.scale = th.full((8,), 0.5) if self.scale is None else self.scale
+            return super().forward(obs) * self.scale
+
+    model = small(RainbowDQN, policy_kwargs={"features_extractor_class": Caching})
+    before = weights(model)
+    assert has_changed(model.learn(40), before)
+
+
 @pytest.mark.parametrize("options", [{}, {"amsgrad": True, "weight_decay": 0.1, "betas": (0.5, 0.9)}])
 def test_our_adam_step_is_torchs(options):
     class Unrecognised(th.optim.Adam):

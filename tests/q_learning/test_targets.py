@@ -49,7 +49,7 @@ def test_the_greedy_action_has_the_best_mean_not_the_most_best_quantiles():
 
 
 def test_a_dueling_network_combines_its_streams():
-    assert constant_network([2, 1, 2, 6], 3, dueling=True)(th.zeros(2, 1)).tolist() == [[0, 1, 5]] * 2
+    th.testing.assert_close(constant_network([2, 1, 2, 6], 3, dueling=True)(th.zeros(2, 1)), tensor([[0.0, 1, 5]] * 2))
 
 
 def test_importance_weights_multiply_their_own_samples():

@@ -14,6 +14,8 @@ class Head(nn.Module):
     arguments: ClassVar[dict[str, Any]] = {}
     loss_arguments: ClassVar[dict[str, Any]] = {}
     is_distributional: ClassVar[bool] = True
+    #: Whether the mean return is the mean of the outputs.
+    is_linear: ClassVar[bool] = True
 
     n_outputs: int
     #: How many quantile levels the network takes as inputs, through ``condition``.

@@ -43,6 +43,7 @@ class CategoricalHead(Head):
     """
 
     arguments: ClassVar[dict[str, Any]] = {"n_atoms": 51, "v_min": None, "v_max": None}
+    is_linear = False
 
     atoms: Tensor
     #: The lowest and highest target since the last review.

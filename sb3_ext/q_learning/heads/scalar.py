@@ -25,6 +25,9 @@ class ScalarHead(Head):
     def check_loss_arguments(cls, **arguments: Any) -> None:
         require_choice("td_loss", arguments["td_loss"], TD_LOSSES)
 
+    def arrange(self, flat: Tensor) -> Tensor:
+        return flat.unsqueeze(2)
+
     def loss(
         self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
     ) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,30 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# The torch that the tests are run with. The package itself accepts a range.
+TORCH := torch==2.13.0
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/python examples/demo.py
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n 2 --dist loadfile
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# PyPI's torch for Linux brings gigabytes of CUDA libraries. Without an NVIDIA GPU, take a CPU build: one that pip
+# is set up to find, or else PyTorch's own. PyPI's is the last resort.
+.venv/installed: pyproject.toml
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		$(BIN)/pip install --quiet "$(TORCH)+cpu" 2>/dev/null \
+		|| $(BIN)/pip install --quiet --retries 1 "$(TORCH)" --index-url https://download.pytorch.org/whl/cpu \
+		|| true; \
+	fi
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@

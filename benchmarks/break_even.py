@@ -1,0 +1,44 @@
+"""Whole runs with an empty compile cache: ``accelerate="auto"`` against ``"never"`` and against the stock agent.
+
+python benchmarks/break_even.py
+
+The budget is the smallest at which "auto" compiles, which is where it has the most to lose.
+"""
+
+import argparse
+import json
+
+from speed import CASES, SHARED, build, in_fresh_process, timed
+
+from sb3_ext.off_policy.algorithm import UPDATES_TO_REPAY
+
+SIDES = ("stock", "never", "auto")
+
+
+def run(name: str, side: str) -> float:
+    case = CASES[name]
+    steps_per_update = case.settings["train_freq"] // case.settings["gradient_steps"]
+    model = build(case._replace(own_settings=(("accelerate", side),)), ours=side != "stock")
+    seconds = timed(model, UPDATES_TO_REPAY[case.device] * steps_per_update + SHARED["learning_starts"])
+    if side == "auto" and model.plan.path == "eager":
+        raise RuntimeError(str(model.plan))
+    return seconds
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=["cartpole-per_dqn", "cartpole-per_dqn-zoo", "cartpole-rainbow"])
+    parser.add_argument("--worker", choices=SIDES, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.worker:
+        print(json.dumps(run(arguments.cases[0], arguments.worker)))
+        return
+
+    print('| case | stock | `"never"` | `"auto"`, cold |\n|---|---|---|---|')
+    for name in arguments.cases:
+        cells = [f"{in_fresh_process(__file__, name, '--worker', side):.0f} s" for side in SIDES]
+        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,33 @@
+"""Changes to a traced graph that keep its result and make Inductor's code for it quicker."""
+
+from typing import Any
+
+import torch as th
+from torch import Tensor, fx
+
+
+def _product_then_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    """A bias costs nothing once it is fused with the activation, whereas addmm first copies it into every row."""
+    return NotImplemented if scales or left.dtype != th.float32 else left @ right + bias
+
+
+DECOMPOSITIONS: dict[Any, Any] = {th.ops.aten.addmm.default: _product_then_bias}
+
+
+def limit_inlining(module: fx.GraphModule) -> None:
+    """Have two kinds of result stored, by a view that needs storage, where Inductor would compute them at each use.
+
+    A scalar that is broadcast: Adam's powers would be evaluated anew for every few weights. And a large selection of
+    rows: the copy of a frame would turn into a lookup for each pixel.
+    """
+    for node in list(module.graph.nodes):
+        value = node.meta.get("val")
+        if not isinstance(value, th.Tensor):
+            continue
+        is_scalar = value.dim() == 0 and th.Tag.pointwise in getattr(node.target, "tags", ())
+        if is_scalar or (node.target is th.ops.aten.index_select.default and value.numel() >= 2**15):
+            for user in [user for user in node.users if getattr(user.meta.get("val"), "ndim", 0)]:
+                with module.graph.inserting_before(user):
+                    arguments = (node, tuple(value.shape), value.stride())
+                    user.replace_input_with(node, module.graph.call_function(th.ops.aten.as_strided.default, arguments))
+    module.recompile()

@@ -1,0 +1,73 @@
+"""With default arguments, but for a γ that converges within a test's budget, the agents find the true Q-values."""
+
+import warnings
+
+import numpy as np
+import pytest
+
+from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
+from sb3_ext.q_learning.heads.categorical import moved_support
+from tests.agents import At, every_agent, small
+from tests.envs import Fork, Ring
+
+
+def relative_error(agent, env, n_steps=8000, **kwargs):
+    # "always" spares the tests' time: they share one compiled update for each agent.
+    model = agent("MlpPolicy", env, gamma=0.9, seed=0, accelerate="always", device="cpu", **kwargs).learn(n_steps)
+    truth = env.true_q(0.9)
+    return np.abs(model.q_values(np.arange(4)) - truth).max() / np.abs(truth).max()
+
+
+@every_agent
+def test_the_true_q_values_of_an_mdp_with_a_time_limit(agent):
+    assert relative_error(agent, Fork()) < 0.02
+
+
+def test_the_check_fails_if_time_limits_are_taken_for_terminations():
+    assert relative_error(DoubleDuelingPERDQN, Fork(), replay_buffer_kwargs={"handle_timeout_termination": False}) > 0.2
+
+
+def test_one_step_targets_find_the_optimal_values_whatever_was_explored():
+    assert relative_error(DoubleDuelingPERDQN, Ring()) < 0.02
+
+
+@pytest.mark.parametrize("env", [{"scale": 0.01}, {"scale": 100}, {"shift": -3}], ids=str)
+def test_the_support_finds_rewards_of_any_size_and_sign(env):
+    assert relative_error(RainbowDQN, Fork(**env)) < 0.02
+
+
+@pytest.mark.parametrize("scale", [0.01, -100])
+def test_the_support_finds_rewards_that_first_appear_late(scale):
+    assert relative_error(RainbowDQN, Fork(scale, silent_steps=8000), 14_000) < 0.03
+
+
+@pytest.mark.parametrize("target", [{"tau": 0.02, "target_update_interval": 1}, {"target_update_interval": 4}], ids=str)
+def test_the_support_is_stable_when_the_target_network_follows_closely(target):
+    assert relative_error(RainbowDQN, Fork(), **target) < 0.02
+
+
+@pytest.mark.parametrize(
+    ("seen", "support"), [((1, 9), (0, 10)), ((2, 18), (0, 22)), ((-6, 2), (-8, 10)), ((4, 6), (3.5, 6.5))]
+)
+def test_the_support_stays_grows_or_shrinks(seen, support):
+    assert moved_support((0, 10), seen) == support
+
+
+def test_moving_the_support_keeps_the_greedy_action_and_the_target_networks_atoms():
+    model = small(RainbowDQN).learn(100, At(90))
+    obs = np.random.default_rng(0).normal(size=(50, 4))
+    before, target_atoms = model.q_values(obs), model.q_net_target.head.atoms.clone()
+    model.q_net.head.seen[1] = 500
+    model.q_net.head.review()
+    assert model.q_net.head.support[1] > 500
+    np.testing.assert_array_equal(model.q_values(obs).argmax(axis=1), before.argmax(axis=1))
+    np.testing.assert_array_equal(model.q_net_target.head.atoms, target_atoms)
+
+
+def test_bounds_that_keep_cutting_off_the_targets_are_reported_and_wide_ones_are_not():
+    with pytest.warns(UserWarning, match="v_min=0 and v_max=1 keep cutting off"):
+        small(RainbowDQN, Fork(), gamma=0.9, v_min=0, v_max=1, train_freq=1).learn(450)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        model = small(RainbowDQN, Fork(), gamma=0.9, v_min=0, v_max=10, train_freq=1).learn(450)
+    assert model.q_net.head.support == (0, 10)
