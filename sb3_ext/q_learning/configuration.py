@@ -91,9 +91,10 @@ class QLearningConfiguration(ReplayAlgorithm):
         defaults = defaults_for(self.observation_space, self._vector_defaults)
         self._settle_replay_ratio(defaults.pop("steps_per_update"))
         self._settle_replay(self._default_n_steps, "proportional")
+        eps_beside_noise = defaults.pop("eps_beside_noise")
         if self.noisy and not self._is_given("exploration_fraction") and not self._is_given("exploration_final_eps"):
             # Noisy layers do the exploring.
-            defaults |= {"exploration_initial_eps": 0.0, "exploration_final_eps": 0.0}
+            defaults |= {"exploration_initial_eps": eps_beside_noise, "exploration_final_eps": eps_beside_noise}
         for name, default in ({"exploration_initial_eps": 1.0} | defaults).items():
             self._settle(name, default)
         self._settle("noisy_std", 0.5, unless=not self.noisy and "with noisy=False")

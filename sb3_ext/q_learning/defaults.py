@@ -17,6 +17,8 @@ VECTORS: dict[str, Any] = {
     "steps_per_update": 2,
     "exploration_fraction": 0.2,
     "exploration_final_eps": 0.05,
+    # Noise alone can leave an action untried for good in a small network.
+    "eps_beside_noise": 0.02,
 }
 IMAGES: dict[str, Any] = {
     "learning_rate": 1e-4,
@@ -26,6 +28,7 @@ IMAGES: dict[str, Any] = {
     "target_update_interval": 2000,
     "exploration_fraction": 0.1,
     "exploration_final_eps": 0.01,
+    "eps_beside_noise": 0.0,
 }
 
 

@@ -23,7 +23,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
     :param n_steps: the longest window of rewards in a target; 3 by default
     :param double_q: the online network chooses the next action, and the target network values it
     :param dueling: separate value and advantage streams
-    :param noisy: explore with noisy layers; ε is then 0 unless it is set
+    :param noisy: explore with noisy layers; unless it is set, ε is then 0.02, or 0 on images
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default

@@ -101,7 +101,15 @@ def test_the_return_distribution_has_the_q_values_as_its_mean(agent, head):
 
 def test_noise_is_on_while_collecting_and_off_when_deterministic():
     env = Counter()
-    model = small(RainbowDQN, env, noisy_std=5.0, learning_starts=0, gradient_steps=0).learn(50)
+    model = small(
+        RainbowDQN,
+        env,
+        noisy_std=5.0,
+        exploration_initial_eps=0,
+        exploration_final_eps=0,
+        learning_starts=0,
+        gradient_steps=0,
+    ).learn(50)
     assert model.exploration_rate == 0
     assert len(set(env.actions[::7])) > 1
     obs = np.ones(2)
