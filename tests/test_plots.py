@@ -13,6 +13,7 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor
 
 from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext.atari import make_atari_vec_env
 from sb3_ext.evaluation import QRTD
 from sb3_ext.plots import plot_learning_curves, plot_return_distribution
 from tests.agents import small
@@ -129,6 +130,68 @@ def test_the_files_of_a_folder_are_merged_in_order_of_time(tmp_path):
     (tmp_path / "1.monitor.csv").write_text('#{"t_start": 104}\nr,l,t\n2,5,0.5\n')
     (line,) = plot_learning_curves(tmp_path, window=1).lines
     np.testing.assert_array_equal(line.get_xydata(), [[10, 1], [15, 2], [25, 3]])
+
+
+FIRST_LINE, TABLE = '#{"t_start": 100.5, "env_id": "X"}\n', "r,l,t\n1.5,10,1.0\n-3,20,9.5\n"
+SAVED_AGAIN = {
+    "bom": "\ufeff" + FIRST_LINE + TABLE,
+    "crlf": (FIRST_LINE + TABLE).replace("\n", "\r\n"),
+    "no final newline": FIRST_LINE + TABLE[:-1],
+    "time cut short": FIRST_LINE + "r,l,t\n1.5,10,11.0\n-3,20,1",
+    "empty rows": FIRST_LINE + "\n" + TABLE + ",,\n\n",
+    "spreadsheet": '"#{""t_start"": 100.5"," ""env_id"": ""X""}",\n' + TABLE,
+    "semicolons": FIRST_LINE + TABLE.replace(",", ";").replace(".", ","),
+    "tabs": FIRST_LINE + TABLE.replace(",", "\t"),
+    "pandas": ",index,r,l,t\n0,0,1.5,10.0,1.0\n1,1,-3.0,20.0,9.5\n",
+}
+
+
+@pytest.mark.parametrize("kind", SAVED_AGAIN)
+def test_a_monitor_file_that_was_saved_again_gives_the_same_curve(tmp_path, kind):
+    (tmp_path / "monitor.csv").write_bytes(SAVED_AGAIN[kind].encode())
+    (line,) = plot_learning_curves(tmp_path, window=1).lines
+    np.testing.assert_array_equal(line.get_xydata(), [[10, 1.5], [30, -3]])
+
+
+def test_a_run_appended_to_a_file_comes_after_the_first(tmp_path):
+    path = tmp_path / "monitor.csv"
+    path.write_text(FIRST_LINE + TABLE)
+    play(Monitor(Counter(), str(path), override_existing=False), [2]).close()
+    (line,) = plot_learning_curves(path, window=1).lines
+    np.testing.assert_array_equal(line.get_xydata(), [[10, 1.5], [30, -3], [32, 2]])
+
+
+@pytest.mark.parametrize(
+    ("table", "match"),
+    [
+        ("r,l,t\n1,2,3\nnan,2,4\n", r"line 4, where r \('nan'\)"),
+        ("r;l;t\n1;1.000;3\n", r"line 3, where l \('1.000'\)"),
+        ("r,l,t\n1,2\n1,2,3\n", r"line 3, where t \(''\)"),
+        ("r,l,t\n1,5,2,3\n", "line 3, with 4 cells"),
+    ],
+)
+def test_a_bad_cell_is_refused_with_its_line(tmp_path, table, match):
+    (tmp_path / "monitor.csv").write_text(FIRST_LINE + table)
+    with pytest.raises(ValueError, match=match):
+        plot_learning_curves(tmp_path)
+
+
+def test_files_are_not_merged_without_their_start_times(tmp_path):
+    (tmp_path / "0.monitor.csv").write_text(FIRST_LINE + TABLE)
+    (tmp_path / "1.monitor.csv").write_text(TABLE)
+    with pytest.raises(ValueError, match=r"1\.monitor\.csv.*t_start"):
+        plot_learning_curves(tmp_path)
+
+
+@pytest.mark.parametrize("column", [tuple, list, np.array, th.tensor])
+def test_steps_and_returns_may_be_any_sequences(column):
+    (line,) = plot_learning_curves((column([10, 20, 30]), column([1, 2, 3])), window=1).lines
+    np.testing.assert_array_equal(line.get_xydata(), [[10, 1], [20, 2], [30, 3]])
+
+
+def test_an_atari_env_points_to_its_monitor_dir():
+    with pytest.raises(ValueError, match="monitor_dir"):
+        plot_learning_curves(make_atari_vec_env("Pong"))
 
 
 def test_a_models_vec_env_gives_the_episodes_of_all_its_envs():
