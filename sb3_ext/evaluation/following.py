@@ -17,11 +17,18 @@ from sb3_ext.arguments import require_choice
 from sb3_ext.off_policy import ReplayAlgorithm
 
 
-def channels_last(obs: Any, transposer: VecTransposeImage) -> Observation:
-    """Undo a ``VecTransposeImage`` on a batch."""
+def channels_last(obs: Any, transposer: VecTransposeImage | None) -> Observation:
+    """Undo a ``VecTransposeImage`` on an observation or a batch, unless its shape shows that it never met one."""
+    if transposer is None:
+        return obs
+
+    def undo(image: np.ndarray, transposed: spaces.Space) -> np.ndarray:
+        return np.moveaxis(image, -3, -1) if np.shape(image)[-3:] == transposed.shape else image
+
+    space: Any = transposer.observation_space
     if isinstance(obs, dict):
-        return obs | {key: np.moveaxis(obs[key], 1, -1) for key in transposer.image_space_keys}
-    return np.moveaxis(obs, 1, -1)
+        return obs | {key: undo(obs[key], space[key]) for key in transposer.image_space_keys}
+    return undo(obs, space)
 
 
 class AgentFollower(ReplayAlgorithm):
@@ -54,6 +61,12 @@ class AgentFollower(ReplayAlgorithm):
                 f"agent ({agent!r}) must be an object with SB3's "
                 "predict(observation, state, episode_start, deterministic), such as a trained model"
             )
+        try:
+            inspect.signature(agent.predict).bind(None, state=None, episode_start=None, deterministic=False)
+        except TypeError as error:
+            raise ValueError(
+                f"agent.predict must take SB3's arguments (observation, state, episode_start, deterministic): {error}"
+            ) from error
         transposer = self._transposer_to_undo()
         seen = self.observation_space if transposer is None else transposer.venv.observation_space
         for name, space in (("observation_space", seen), ("action_space", self.action_space)):
@@ -114,7 +127,9 @@ class AgentFollower(ReplayAlgorithm):
     def _sample_action(
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
-        obs: Any = self._last_obs if self._transposer is None else channels_last(self._last_obs, self._transposer)
+        obs: Any = channels_last(self._last_obs, self._transposer)
+        # The observation is yet to be stored, and a scripted agent may work on it in place.
+        obs = {key: np.copy(part) for key, part in obs.items()} if isinstance(obs, dict) else np.copy(obs)
         masks = {} if self._last_masks is None else {"action_masks": self._last_masks}
         answer = self._required_agent().predict(
             obs,
@@ -153,6 +168,7 @@ class AgentFollower(ReplayAlgorithm):
         **kwargs: Any,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """The agent's own ``predict``, so that ``evaluate_policy`` and ``EvalCallback`` score the agent."""
+        observation = channels_last(observation, self._transposer_to_undo())
         return self._required_agent().predict(
             observation, state=state, episode_start=episode_start, deterministic=deterministic, **kwargs
         )

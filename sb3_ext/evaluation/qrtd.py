@@ -18,6 +18,7 @@ from sb3_ext.evaluation.following import AgentFollower
 from sb3_ext.evaluation.policies import QRTD_POLICIES, CnnPolicy, MlpPolicy
 from sb3_ext.evaluation.scale import ReturnSize
 from sb3_ext.off_policy.update import Objective
+from sb3_ext.persistence.files import File
 from sb3_ext.q_learning.defaults import policy_defaults
 from sb3_ext.q_learning.loss import QLearningLoss
 from sb3_ext.replay import PrioritizedReplayBufferSamples
@@ -193,6 +194,18 @@ class QRTD(AgentFollower):
         super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
         terminated = [i for i, done in enumerate(dones.tolist()) if done and not infos[i].get("TimeLimit.truncated")]
         self._return_size.add(reward, terminated, self.gamma)
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
+        """As for the Q-learning agents. A model that has seen no reward takes the size of returns from the buffer."""
+        super().load_replay_buffer(path, truncate_last_traj)
+        buffer = self.replay_buffer
+        assert buffer is not None
+        if self._return_size.largest == 0:
+            size, n_rows = ReturnSize(self.n_envs), buffer.size()
+            terminated = np.asarray(buffer.dones[:n_rows]) > np.asarray(buffer.timeouts[:n_rows])
+            for rewards, ends in zip(np.asarray(buffer.rewards[:n_rows]), terminated, strict=True):
+                size.add(rewards, np.flatnonzero(ends).tolist(), self.gamma)
+            self._return_size.largest = size.largest
 
     def _objective(self, batch_size: int) -> Objective:
         require_number("kappa", self.kappa, 0)

@@ -1,6 +1,7 @@
 import copy
 import zipfile
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -14,6 +15,7 @@ from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecNormalize
+from torch.utils._pytree import tree_map
 
 from sb3_ext import REINFORCE, RainbowDQN, export_onnx
 from sb3_ext.evaluation import QRTD
@@ -94,6 +96,16 @@ def test_quantiles_are_zero_until_a_reward_comes_and_then_take_its_scale():
     model.learn(2500, At(200, lambda model: seen.append(model.quantiles(1))))
     np.testing.assert_allclose(seen, 0, atol=1e-9)
     assert model.value(1) == pytest.approx(500, abs=70)
+
+
+def test_a_loaded_buffer_sets_the_scale_although_the_env_pays_nothing_more(tmp_path):
+    collector = evaluator(Lottery(100), buffer_size=1000, learning_starts=600).learn(600)
+    collector.save_replay_buffer(tmp_path / "buffer")
+    model = evaluator(Lottery(100, silent_steps=1000), learning_rate=0.01, policy_kwargs={"net_arch": []})
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert model._return_size.largest == pytest.approx(collector._return_size.largest)
+    model.learn(4).train(150, 64)
+    assert model.value(1) == pytest.approx(50, abs=10)
 
 
 def test_growing_the_scale_changes_no_quantile():
@@ -206,6 +218,19 @@ def test_a_scripted_agent_sees_images_as_the_env_draws_them(policy, space):
     np.testing.assert_equal({key: seen[key][0] for key in seen} if isinstance(seen, dict) else seen[0], first)
     assert model.quantiles(first).shape == (4,)
     assert model.value(first) != 0
+    last = model.agent.calls[-1][0]
+    for observation in (model.get_env().reset(), last):
+        model.predict(observation)
+        assert tree_map(np.shape, model.agent.calls[-1][0]) == tree_map(np.shape, last)
+
+
+def test_an_agent_that_changes_its_observation_in_place_does_not_change_the_replay():
+    class Centring(Always):
+        def predict(self, observation, **kwargs):
+            observation -= 100
+            return super().predict(observation, **kwargs)
+
+    assert evaluator(Counter(), Centring()).learn(8).replay_buffer.sample(16).observations.min() >= 0
 
 
 def test_an_sb3_agent_on_images_is_accepted():
@@ -292,6 +317,7 @@ def test_the_policy_alone_can_be_saved_and_exported(tmp_path):
         ({"agent": None}, "agent is None"),
         ({"agent": lambda obs: 0}, "agent .* predict"),
         ({"agent": PPO}, "agent .* predict"),
+        ({"agent": SimpleNamespace(predict=lambda obs, deterministic: 0)}, "agent.predict must take .* 'state'"),
         ({"env": None}, "needs an env"),
         ({"env": Noise(spaces.Discrete(3, start=1))}, "TransformObservation"),
         ({"policy": DQN.policy_aliases["MlpPolicy"]}, "policy"),
