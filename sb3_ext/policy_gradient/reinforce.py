@@ -29,7 +29,13 @@ from sb3_ext.policy_gradient.baselines import RunningMean, ValueHead
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer, EpisodeSamples
 from sb3_ext.policy_gradient.collection import EpisodeCollector
 from sb3_ext.policy_gradient.losses import baseline_loss, normalized, policy_gradient_loss, total_variance
-from sb3_ext.policy_gradient.policies import GaussianPolicy, ScorePolicy, SoftmaxPolicy, acts_as_built
+from sb3_ext.policy_gradient.policies import (
+    GaussianPolicy,
+    LinearSoftmaxPolicy,
+    ScorePolicy,
+    SoftmaxPolicy,
+    acts_as_built,
+)
 from sb3_ext.policy_gradient.returns import differential_returns, reward_to_go, trajectory_returns
 from sb3_ext.policy_gradient.scores import squared_gradient_norms
 
@@ -158,6 +164,8 @@ class REINFORCE(EpisodeCollector):
         self._average_reward = RunningMean()
 
         if _init_setup_model:
+            if self.env is None:
+                raise ValueError("REINFORCE needs an env; to open a saved model, use load()")
             self._setup_model()
 
     def _setup_model(self) -> None:
@@ -179,11 +187,16 @@ class REINFORCE(EpisodeCollector):
         if not issubclass(self.policy_class, ActorCriticPolicy):
             raise ValueError(f"policy ({self.policy_class.__name__}) must be an alias or an ActorCriticPolicy class")
         for name in ("std", "learn_std", "log_std_init"):
-            if name in self.policy_kwargs and self.policy_class is SoftmaxPolicy:
+            if name in self.policy_kwargs and self.policy_class in (SoftmaxPolicy, LinearSoftmaxPolicy):
                 raise ValueError(
                     f"{name} ({self.policy_kwargs[name]!r}) is for Box actions, not {self.action_space}; "
                     "take it out of policy_kwargs"
                 )
+        if "features" in self.policy_kwargs and self.policy_class in (SoftmaxPolicy, GaussianPolicy):
+            raise ValueError(
+                f"features in policy_kwargs cannot apply to {self.policy_class.__name__}; "
+                "pass the class LinearSoftmaxPolicy as policy, or leave it unset"
+            )
         arguments = self._policy_defaults | self.policy_kwargs
         self.policy = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **arguments)
         self.policy = self.policy.to(self.device)

@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack, VecNormalize
 from torch import nn
 
-from sb3_ext.policy_gradient import REINFORCE, SoftmaxPolicy
+from sb3_ext.policy_gradient import REINFORCE, LinearSoftmaxPolicy, SoftmaxPolicy
 from tests.policy_gradient.envs import AnySpaces, Bandit, Calls, Counter, Masked, stop_at, weights
 
 
@@ -39,6 +39,19 @@ def test_the_logger_gets_a2cs_keys(tmp_path):
     keys = set((tmp_path / "progress.csv").read_text().splitlines()[0].split(","))
     names = "policy_loss value_loss entropy_loss explained_variance learning_rate n_updates gradient_variance"
     assert {"rollout/ep_rew_mean", "time/fps", *(f"train/{name}" for name in names.split())} <= keys
+
+
+@pytest.mark.parametrize(
+    ("arguments", "match"),
+    [
+        ({"env": None}, "needs an env"),
+        ({"policy_kwargs": {"features": th.ones_like}}, "features .* LinearSoftmaxPolicy"),
+        ({"policy": LinearSoftmaxPolicy, "policy_kwargs": {"features": th.ones_like, "std": 1}}, "std .* Box"),
+    ],
+)
+def test_a_missing_env_or_another_policys_argument_is_named(arguments, match):
+    with pytest.raises(ValueError, match=match):
+        REINFORCE(**{"policy": "MlpPolicy", "env": Bandit()} | arguments)
 
 
 def test_the_schedule_never_goes_below_its_end():
