@@ -1,12 +1,11 @@
 """Checks the arguments and assembles the Atari environment."""
 
-import math
 import os
-from numbers import Integral, Real
+from numbers import Real
 
-import numpy as np
 from stable_baselines3.common.vec_env import VecEnv, VecMonitor
 
+from sb3_ext.arguments import require_choice, require_integer
 from sb3_ext.atari.ids import atari_spec
 from sb3_ext.atari.learning_signal import VecLearningSignal
 from sb3_ext.atari.vec_env import INT32_RANGE, SCREEN_WIDTH, AtariVecEnv
@@ -58,25 +57,24 @@ def make_atari_vec_env(
     :param n_threads: the most emulator threads to use; by default one for each env, up to the number of cores
     """
     spec = atari_spec(env_id)
-    _check_integer("n_envs", n_envs, 1)
-    _check_integer("frame_skip", frame_skip, 1)
-    _check_integer("max_episode_frames", max_episode_frames, 1, INT32_RANGE // 2)
-    _check_integer("noop_max", noop_max, 0, INT32_RANGE // 2)
-    _check_integer("screen_size", screen_size, 1, SCREEN_WIDTH)
+    require_integer("n_envs", n_envs, 1)
+    require_integer("frame_skip", frame_skip, 1)
+    _require_integer_between("max_episode_frames", max_episode_frames, 1, INT32_RANGE // 2)
+    _require_integer_between("noop_max", noop_max, 0, INT32_RANGE // 2)
+    _require_integer_between("screen_size", screen_size, 1, SCREEN_WIDTH)
     # SB3 takes the shortest axis of an image for its channels.
-    _check_integer("n_stack", n_stack, 1, screen_size)
+    _require_integer_between("n_stack", n_stack, 1, screen_size)
     if seed is not None:
-        _check_integer("seed", seed, 0)
+        require_integer("seed", seed, 0)
     if n_threads is not None:
-        _check_integer("n_threads", n_threads, 1)
-    _check_switches(training=training, full_action_space=full_action_space, color_render=color_render)
-    optional_switches = {
-        "terminal_on_life_loss": terminal_on_life_loss,
-        "clip_reward": clip_reward,
-        "max_pool": max_pool,
-        "fire_reset": fire_reset,
-    }
-    _check_switches(**{name: value for name, value in optional_switches.items() if value is not None})
+        require_integer("n_threads", n_threads, 1)
+    require_choice("training", training, (True, False))
+    require_choice("full_action_space", full_action_space, (True, False))
+    require_choice("color_render", color_render, (True, False))
+    require_choice("terminal_on_life_loss", terminal_on_life_loss, (None, True, False))
+    require_choice("clip_reward", clip_reward, (None, True, False))
+    require_choice("max_pool", max_pool, (None, True, False))
+    require_choice("fire_reset", fire_reset, (None, True, False))
     if max_pool and frame_skip == 1:
         raise ValueError("max_pool (True) needs two frames in a step, and frame_skip is 1; leave max_pool unset")
     if sticky_action_probability is None:
@@ -117,13 +115,7 @@ def make_atari_vec_env(
     )
 
 
-def _check_integer(name: str, value: object, low: int, high: float = math.inf) -> None:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        allowed = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
-        raise ValueError(f"{name} ({value!r}) must be an integer {allowed}")
-
-
-def _check_switches(**switches: object) -> None:
-    for name, value in switches.items():
-        if not isinstance(value, bool | np.bool_):
-            raise ValueError(f"{name} ({value!r}) must be True or False")
+def _require_integer_between(name: str, value: int, minimum: int, maximum: int) -> None:
+    require_integer(name, value, minimum)
+    if value > maximum:
+        raise ValueError(f"{name} ({value!r}) must be at most {maximum}")
