@@ -70,9 +70,8 @@ def main() -> None:
     model.learn(arguments.steps, stop, log_interval=N_GAMES)
     seconds = time.perf_counter() - start
     outcome = "Solved" if stop.solved else "Not solved"
-    print(
-        f"{outcome} after {model.num_timesteps:,} steps and {seconds:.0f} s: {model.num_timesteps / seconds:,.0f} steps a second"
-    )
+    n_steps = model.num_timesteps
+    print(f"{outcome} after {n_steps:,} steps and {seconds:.0f} s: {n_steps / seconds:,.0f} steps a second")
 
     model.save(arguments.folder / "model")
     record(model, arguments.folder / "pong.gif")

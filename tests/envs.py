@@ -9,8 +9,8 @@ class Ring(gym.Env):
     """Four states in a ring, and a time limit of five steps that is not part of the state.
 
     Action 0 moves on, paying 1 on leaving the last state. Action 1 pays 0.3; in state 0 it terminates, elsewhere it
-    goes back to state 0. Every reward is ``scale * (reward + shift)``. Episodes that start in the first ``silent_steps`` steps take place in
-    a copy of the states, numbered 4 to 7, where every reward is 0.
+    goes back to state 0. Every reward is ``scale * (reward + shift)``. Episodes that start in the first
+    ``silent_steps`` steps take place in a copy of the states, numbered 4 to 7, where every reward is 0.
     """
 
     observation_space = spaces.Discrete(8)

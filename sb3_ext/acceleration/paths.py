@@ -55,13 +55,18 @@ def accelerate(
 
     :param watched: the parameters that the function reads
     """
+
+    def give_up(error: Exception) -> None:
+        failure = f"{'compiling' if plan.path == 'compiled' else 'capturing'} failed ({error})"
+        if plan.required:
+            raise RuntimeError(f'accelerate="always" cannot be honoured: {failure}') from error
+        warnings.warn(f"Running eagerly, because {failure}", stacklevel=3)
+
     if plan.path == "cuda_graph":
-        return CudaGraphed(function, device, watched)
+        return CudaGraphed(function, device, watched, give_up)
     if plan.path == "compiled":
         try:
             return compile_function(function)
         except Exception as error:
-            if plan.required:
-                raise RuntimeError(f'accelerate="always" cannot be honoured: compiling failed ({error})') from error
-            warnings.warn(f"Running eagerly, because compiling failed: {error}", stacklevel=2)
+            give_up(error)
     return function

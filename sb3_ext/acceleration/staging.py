@@ -1,7 +1,11 @@
 """Arrays that the host writes and a tensor function reads."""
 
+from types import EllipsisType
+
 import numpy as np
 import torch as th
+
+SHARES_HOST_MEMORY = {"cpu"}
 
 
 def device_dtype(dtype: th.dtype, device: th.device) -> th.dtype:
@@ -24,9 +28,9 @@ class Staged:
     def __init__(self, host: np.ndarray, device: th.device) -> None:
         self.host = host
         self._source = th.from_numpy(host)
-        self._shared = device.type == "cpu"
+        self.is_shared = device.type in SHARES_HOST_MEMORY
         self.tensor = self._source
-        if not self._shared:
+        if not self.is_shared:
             self.tensor = th.zeros(host.shape, dtype=device_dtype(self._source.dtype, device), device=device)
 
     @classmethod
@@ -35,12 +39,12 @@ class Staged:
     ) -> "Staged":
         return cls(np.zeros(shape, dtype), device)
 
-    def push(self, rows: slice = slice(None)) -> None:
+    def push(self, rows: slice | EllipsisType = ...) -> None:
         """Make what was written to ``host[rows]`` visible in ``tensor``."""
-        if not self._shared:
+        if not self.is_shared:
             self.tensor[rows].copy_(upload(self._source[rows], self.tensor.device))
 
     def set(self, values: np.typing.ArrayLike) -> None:
         self.host[...] = values
-        if not self._shared:
+        if not self.is_shared:
             self.push()

@@ -9,7 +9,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor, Schedule
-from stable_baselines3.common.utils import LinearSchedule, polyak_update
+from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
 from sb3_ext.acting.actor import Observation
@@ -17,6 +17,7 @@ from sb3_ext.arguments import require_integer, require_number
 from sb3_ext.evaluation.following import AgentFollower
 from sb3_ext.evaluation.policies import QRTD_POLICIES, CnnPolicy, MlpPolicy
 from sb3_ext.evaluation.scale import ReturnSize
+from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import Objective
 from sb3_ext.persistence.files import File
 from sb3_ext.q_learning.defaults import policy_defaults
@@ -160,7 +161,7 @@ class QRTD(AgentFollower):
         else:
             one_hot = all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in parts)
             kind = "table" if one_hot and self.policy_kwargs.get("net_arch") in ([], ()) else "network"
-        return LinearSchedule(_LEARNING_RATES[kind], _LEARNING_RATES[kind] / 1000, end_fraction=1.0)
+        return PerCallSchedule(_LEARNING_RATES[kind], _LEARNING_RATES[kind] / 1000)
 
     def _setup_model(self) -> None:
         self._check_arguments()
@@ -260,9 +261,6 @@ class QRTD(AgentFollower):
         """The quantiles and their probabilities, both ([batch,] n), as the Q-learning agents give for each action."""
         values = self.quantiles(observation)
         return values, np.full_like(values, 1 / values.shape[-1])
-
-    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
-        return ["policy", "policy.optimizer"], []
 
     def _excluded_save_params(self) -> list[str]:
         return [*super()._excluded_save_params(), "_scale_in_use"]

@@ -4,12 +4,12 @@ Unlike SB3's ``NatureCNN`` they end before the hidden layer. That layer comes fr
 reaches it, as in the papers.
 """
 
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor
 from torch import Tensor, nn
 
 from sb3_ext.acceleration import capture_safe
@@ -22,6 +22,11 @@ def has_channels_last(space: spaces.Box) -> bool:
 
 def image_size(space: spaces.Box) -> tuple[int, ...]:
     return space.shape[:2] if has_channels_last(space) else space.shape[1:]
+
+
+def is_small_image(space: spaces.Space) -> bool:
+    """Whether the space is of images too small to get through the Nature CNN's convolutions."""
+    return isinstance(space, spaces.Box) and len(space.shape) == 3 and min(image_size(space)) < 36
 
 
 def _convolutions(n_channels: int, *layers: tuple[int, int, int], padding: int = 0) -> list[nn.Module]:
@@ -88,3 +93,16 @@ class GridCNN(ConvolutionalEncoder):
 
     def make_layers(self, n_channels: int) -> list[nn.Module]:
         return _convolutions(n_channels, (16, 3, 1), padding=int(min(self._size) < 3))
+
+
+@capture_safe
+class CombinedGridExtractor(CombinedExtractor):
+    """SB3's extractor for Dict observations, with a ``GridCNN`` for each small image. It takes the same arguments."""
+
+    def __init__(self, observation_space: spaces.Dict, **kwargs: Any) -> None:
+        parts: dict[str, Any] = observation_space.spaces
+        super().__init__(spaces.Dict({key: part for key, part in parts.items() if not is_small_image(part)}), **kwargs)
+        for key, part in parts.items():
+            if is_small_image(part):
+                self.extractors[key] = grid = GridCNN(part)
+                self._features_dim += grid.features_dim

@@ -1,17 +1,22 @@
 """``train`` for agents that learn from replay, and the choice of its path."""
 
+import gc
 import math
+import warnings
 from typing import Any
 
 import torch as th
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import update_learning_rate
 from torch.utils.hooks import RemovableHandle
 
 from sb3_ext.acceleration import MODES, Plan, capture_obstacle, has_hooks, make_plan, mode_matters, optimizer_obstacle
 from sb3_ext.arguments import require_choice, require_integer, require_number
 from sb3_ext.off_policy.replay_keeping import ReplayKeeper
+from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import STATISTICS, Objective, ReplayUpdate
+from sb3_ext.persistence.files import File
 from sb3_ext.replay import PrioritizedReplayBuffer
 
 #: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
@@ -30,6 +35,7 @@ class ReplayAlgorithm(ReplayKeeper):
 
     # ε and β follow the progress times this, so that a further learn() does not wind them back.
     _anneal_scale = 1.0
+    _progress_at_call = 1.0
     # Saved, so that a resumed run takes the path that it began on.
     _is_long_run = False
 
@@ -88,11 +94,22 @@ class ReplayAlgorithm(ReplayKeeper):
         left = 1.0 if reset_num_timesteps else self._left_to_anneal()
         result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kw)
         if not self._resuming:
-            self._anneal_scale = left / (self._current_progress_remaining or 1.0)
+            self._progress_at_call = self._current_progress_remaining or 1.0
+            self._anneal_scale = left / self._progress_at_call
             # A tenth of the updates done count too: by then a start-up adds at most a tenth to the time spent.
             credit = self._updates_budgeted() + self._updates_since_setup / 10
             already = self._is_long_run and self._updates_since_setup > 0
             self._is_long_run = already or credit >= UPDATES_TO_REPAY.get(self.device.type, 0)
+        if (
+            reset_num_timesteps
+            and 0 < total_timesteps <= self.learning_starts
+            and not self._is_given("learning_starts")
+        ):
+            warnings.warn(
+                f"learn({total_timesteps}) will make no update, since learning_starts is {self.learning_starts} by "
+                "default; train for longer, or set learning_starts",
+                stacklevel=5,
+            )
         self._plan_key = ()
         return result
 
@@ -148,6 +165,7 @@ class ReplayAlgorithm(ReplayKeeper):
         if update is None or (constants, parts) != self._update_key:
             require_integer("batch_size", batch_size)
             self._n_changes += update is not None and constants != self._update_key[0]
+            self._drop_update()
             self._update = update = ReplayUpdate(
                 self._objective(batch_size),
                 self.policy.optimizer,
@@ -159,6 +177,26 @@ class ReplayAlgorithm(ReplayKeeper):
             )
             self._update_key = ((*constants[:-1], update.optimizer_step.constants()), (self.plan.path, *parts[1:]))
         return update
+
+    def _drop_update(self) -> None:
+        if self._update is not None:
+            self._update.close()
+        self._update, self._update_key = None, ()
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
+        super().load_replay_buffer(path, truncate_last_traj)
+        self._drop_update()
+        # A finished run's callbacks hold the old buffer in a cycle, and the new one may need its room on the GPU.
+        gc.collect()
+
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        progress = self._current_progress_remaining
+        if isinstance(getattr(self.lr_schedule, "value_schedule", None), PerCallSchedule):
+            progress = min(progress / self._progress_at_call, 1.0)
+        rate = self.lr_schedule(progress)
+        self.logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            update_learning_rate(optimizer, rate)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take ``gradient_steps`` steps on batches from the replay buffer."""
@@ -192,6 +230,9 @@ class ReplayAlgorithm(ReplayKeeper):
                 f"The loss is {totals[0]} at step {self.num_timesteps}: the TD error is NaN or infinite, so training "
                 "has diverged. Lower learning_rate, or scale the rewards and observations."
             )
+
+    def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
+        return ["policy", "policy.optimizer"], []
 
     def __getstate__(self) -> dict[str, Any]:
         # The update is bound to this model's tensors, so a copy of the model builds its own.

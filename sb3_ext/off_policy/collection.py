@@ -80,6 +80,7 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
         **kw: Any,
     ) -> tuple[int, BaseCallback]:
         self._finish_step()
+        self._return_to_env()
         if reset_num_timesteps:
             self._rollout_steps = self._rollout_episodes = self._refill_until = 0
         if reset_num_timesteps or self._last_obs is None:
@@ -123,6 +124,7 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
             # Ctrl-C can land inside no_grad's own exit.
             th.set_grad_enabled(grad_enabled)
             raise
+        self._leave_env()
         callback.on_training_end()
         return self
 

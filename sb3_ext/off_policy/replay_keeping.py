@@ -85,6 +85,8 @@ class ReplayKeeper(Settings, Collector):
         """:param annealed: how far β is on its way, from 0 to 1"""
         buffer = self.replay_buffer
         if isinstance(buffer, PrioritizedReplayBuffer):
+            if buffer.mode != self.per_mode:
+                self._settle_replay(self.n_steps, self.per_mode)
             buffer.gamma, buffer.n_steps, buffer.mode = self.gamma, self.n_steps, self.per_mode
             if self.per_mode != "uniform":
                 buffer.alpha, buffer.eps = self.per_alpha, self.per_eps or 0.0

@@ -13,10 +13,11 @@ class Settings:
     """
 
     _defaults_used: dict[str, Any]
+    _load_arguments: tuple[str, ...]
 
     def _is_given(self, name: str) -> bool:
         value = getattr(self, name)
-        return value is not None and self._defaults_used.get(name) != value
+        return value is not None and (name in self._load_arguments or self._defaults_used.get(name) != value)
 
     def _settle(self, name: str, default: Any, unless: str | bool = False) -> None:
         """Give attribute ``name`` its default if it has no value.

@@ -91,6 +91,10 @@ class ReplayUpdate:
                 total = total + self._run_one(rng)
         return total
 
+    def close(self) -> None:
+        """Let go of the step, which refers back to this object and would keep the buffer's memory alive."""
+        self._step = None
+
     def _run_one(self, rng: np.random.Generator) -> Tensor:
         if self._normals:
             rng.standard_normal(dtype=np.float32, out=self._normals.host)
@@ -127,6 +131,10 @@ class ReplayUpdate:
             losses, errors, values = self._objective.loss(batch, discounts, *randoms)
             loss = weighted_mean(losses, batch.weights)
             self.optimizer_step.minimize(loss)
+        if self._prioritized and not errors.is_cpu:
+            # An item drawn twice may have two errors, and which of two writes wins on a GPU varies.
+            indices = batch.indices.to(errors.device)
+            errors = th.where(indices.unsqueeze(1) == indices, errors, 0.0).amax(dim=1)
         return errors, [loss.detach(), values.mean()]
 
     def _run_on_host_batch(self, rng: np.random.Generator) -> Tensor:

@@ -4,6 +4,7 @@ import copy
 import inspect
 import random
 from collections.abc import Iterable
+from operator import is_not
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -45,6 +46,10 @@ class ResumableAlgorithm(BaseAlgorithm):
     # True from ``load`` until its ``_setup_model`` has run, unless the caller asked for a new seed.
     _keep_random_state = False
     _saved_random_state: tuple | None = None
+    # The attributes that the caller of ``load`` set.
+    _load_arguments: tuple[str, ...] = ()
+    # The env as the last ``learn`` left it, and the dicts that its last resets gave.
+    _env_left: tuple[Any, list] | None = None
 
     def _finish_step(self) -> None:
         """Take in the env step that callbacks are looking at, if there is one, so that a save includes it."""
@@ -57,6 +62,16 @@ class ResumableAlgorithm(BaseAlgorithm):
         """The attributes to set in order to load a file that sb3-ext did not write."""
         policy = attributes.get("policy_class", {}).get("__module__", "an unknown policy")
         raise ValueError(f"{cls.__name__} cannot load this file: another algorithm saved it (policy from {policy})")
+
+    def _leave_env(self) -> None:
+        assert self.env is not None
+        self._env_left = self.env, list(self.env.unwrapped.reset_infos)
+
+    def _return_to_env(self) -> None:
+        """Forget the last observation if the env was reset since ``_leave_env``, by ``evaluate_policy`` say."""
+        left, self._env_left = self._env_left, None
+        if left is not None and self.env is left[0] and any(map(is_not, left[1], left[0].unwrapped.reset_infos)):
+            self._last_obs = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
         if not self._keep_random_state:
@@ -102,7 +117,7 @@ class ResumableAlgorithm(BaseAlgorithm):
         return super()._setup_learn(*args, **kwargs)
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_resuming", "_keep_random_state"]
+        return [*super()._excluded_save_params(), "_resuming", "_keep_random_state", "_load_arguments", "_env_left"]
 
     def get_parameters(self) -> dict[str, dict]:
         parameters = super().get_parameters()
@@ -174,7 +189,7 @@ class ResumableAlgorithm(BaseAlgorithm):
                 raise ValueError(f"load cannot set {name} to {value!r}: the network was built with {built.get(name)!r}")
 
         reseed = kwargs.get("seed") is not None
-        settings["_keep_random_state"] = not reseed
+        settings |= {"_keep_random_state": not reseed, "_load_arguments": (*kwargs, *(custom_objects or ()))}
         # Building the networks draws initial weights, which the saved ones then replace.
         with th.random.fork_rng(devices=[], enabled=not reseed):
             model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **settings | kwargs)

@@ -105,6 +105,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
             and ``resume`` does as the interrupted run did
         """
         self._check_settings()
+        self._return_to_env()
         if self.env is not None:
             self._choose_masking(self.env, use_masking)
         buffer = self.rollout_buffer
@@ -134,6 +135,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
                 if log_interval is not None and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 self.train()
+            self._leave_env()
             callback.on_training_end()
         finally:
             self._learning = False

@@ -156,7 +156,7 @@ class QLearningConfiguration(ReplayAlgorithm):
             return super()._settings_for_stock_file(attributes)
         warnings.warn(
             f"Loading a stock {'QRDQN' if is_quantile else 'DQN'} model: its network is kept as it is, so dueling "
-            "and noisy are off",
+            "and noisy are off. Other arguments that it lacks, such as double_q and td_loss, take our defaults.",
             stacklevel=3,
         )
         return {"head": "quantile" if is_quantile else "scalar", "dueling": False, "noisy": False, "_from_stock": True}

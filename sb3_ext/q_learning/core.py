@@ -11,6 +11,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import polyak_update
+from torch.utils._pytree import tree_leaves
 
 from sb3_ext.acting import Actor, as_masks, overrides
 from sb3_ext.off_policy.update import Objective
@@ -24,6 +25,7 @@ Observation = np.ndarray | dict[str, np.ndarray]
 
 # However often the target network is copied, a head gets this many updates between two reviews.
 UPDATES_PER_REVIEW = 100
+STEPS_TO_RECOVER = 200
 
 _loss_settings = attrgetter(
     "double_q", "td_loss", "kappa", "cvar_alpha", "munchausen", "munchausen_alpha", "munchausen_tau", "munchausen_clip"
@@ -41,9 +43,14 @@ class QLearning(QLearningConfiguration):
 
     _review_due = False
     _updates_at_review = 0
+    _updates_at_call = 0
 
     def _setup_model(self) -> None:
         super()._setup_model()
+        self._bind_policy()
+
+    def _bind_policy(self) -> None:
+        self._create_aliases()  # type: ignore[attr-defined]
         self._online, self._target = self.policy.networks
         # The parent copies batch norm's statistics to the target network; any other buffer belongs there too.
         self.batch_norm_stats, self.batch_norm_stats_target = (
@@ -54,14 +61,16 @@ class QLearning(QLearningConfiguration):
         self._actor_key: tuple = ()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
+        if self._online is not self.policy.networks[0]:
+            self._bind_policy()
         result = super()._setup_learn(*args, **kwargs)
-        stock_predict = self.policy_aliases["MlpPolicy"]
         self._acts_through_predict = overrides(self, QLearning, "predict") or overrides(
-            self.policy, stock_predict, "predict", "_predict"
+            self.policy, self.policy_aliases["MlpPolicy"], "predict", "_predict"
         )
+        self._obs_dtypes = [part.dtype for part in tree_leaves(self._last_obs)]
         if not self._resuming:
             self._update_exploration_rate()
-            self._review_head()
+            self._updates_at_call = self._n_updates
         return result
 
     # Learning
@@ -95,17 +104,22 @@ class QLearning(QLearningConfiguration):
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
             polyak_update(self._online.head.tracked(), self._target.head.tracked(), self.tau)
             self._review_due = self._n_updates - self._updates_at_review >= UPDATES_PER_REVIEW
-            # A head needs updates to recover from a review, so one at the very end is left to the next learn().
-            if self._total_timesteps - self.num_timesteps >= self.target_update_interval:
-                self._review_head()
 
-    def _review_head(self) -> None:
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         if self._review_due:
-            self._review_due, self._updates_at_review = False, self._n_updates
-            self._online.head.review()
+            # A head needs updates to recover from a review, so one near the end is left to the next learn().
+            steps_left = self._total_timesteps - self.num_timesteps
+            if (
+                steps_left >= max(self.target_update_interval, STEPS_TO_RECOVER)
+                or self._n_updates == self._updates_at_call
+            ):
+                self._review_due, self._updates_at_review = False, self._n_updates
+                self._online.head.review()
+        super().train(gradient_steps, batch_size)
 
     def _update_exploration_rate(self) -> None:
-        self.exploration_rate = self.exploration_schedule(self._left_to_anneal())
+        # At exactly 1, SB3's schedule would divide by an exploration_fraction of 0.
+        self.exploration_rate = self.exploration_schedule(min(self._left_to_anneal(), 1 - 1e-15))
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def dump_logs(self) -> None:
@@ -146,7 +160,7 @@ class QLearning(QLearningConfiguration):
         plan = self.plan
         if self._mode_matters and self._online.training:
             self.policy.set_training_mode(False)
-        key = (plan.path, self._last_masks is None, self.cvar_alpha)
+        key = (plan.path, self._last_masks is None, self.cvar_alpha, self._obs_dtypes)
         if self._actor is None or key != self._actor_key:
             act = partial(self._online.act, cvar_alpha=self.cvar_alpha)
             self._actor = Actor(act, inputs, plan, self.device, list(self._online.parameters()), self._online.stateless)
@@ -185,7 +199,7 @@ class QLearning(QLearningConfiguration):
         """Each action's expected return, without noise: (n_actions,), or (batch, n_actions) for a batch."""
         obs, vectorized = self.policy.prepare(observation)
         with th.no_grad():
-            values = self._online.distribution(obs).mean().cpu().numpy()
+            values = self.policy.networks[0].distribution(obs).mean().cpu().numpy()
         return values if vectorized else values[0]
 
     def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
@@ -194,10 +208,10 @@ class QLearning(QLearningConfiguration):
             raise ValueError(f"return_distribution needs a distributional head, not head={self.head!r}; use q_values")
         obs, vectorized = self.policy.prepare(observation)
         with th.no_grad():
-            distribution = self._online.distribution(obs).ascending()
+            distribution = self.policy.networks[0].distribution(obs).ascending()
         values, masses = (np.array(part.cpu().numpy()) for part in (distribution.values, distribution.masses()))
         return (values, masses) if vectorized else (values[0], masses[0])
 
     def _excluded_save_params(self) -> list[str]:
-        transient = ["_online", "_target", "_actor", "_actor_key", "_acts_through_predict"]
+        transient = ["_online", "_target", "_actor", "_actor_key", "_acts_through_predict", "_obs_dtypes"]
         return [*super()._excluded_save_params(), *transient, "batch_norm_stats", "batch_norm_stats_target"]

@@ -4,12 +4,9 @@ from typing import Any
 
 from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN
-from stable_baselines3.common.utils import LinearSchedule
 
-from sb3_ext.nn.encoders import GridCNN, image_size
-
-# The smallest image that gets through the Nature CNN's convolutions.
-_NATURE_MIN_SIZE = 36
+from sb3_ext.nn.encoders import CombinedGridExtractor, GridCNN, is_small_image
+from sb3_ext.off_policy.schedule import PerCallSchedule
 
 VECTORS: dict[str, Any] = {
     "learning_starts": 1000,
@@ -38,7 +35,7 @@ def _is_image(space: spaces.Space) -> bool:
 
 def for_vectors(first_learning_rate: float, target_update_interval: int) -> dict[str, Any]:
     """The defaults in which the agents differ. The learning rate falls to almost 0, which settles the final model."""
-    schedule = LinearSchedule(first_learning_rate, 2e-5, end_fraction=1.0)
+    schedule = PerCallSchedule(first_learning_rate, 2e-5)
     return VECTORS | {"learning_rate": schedule, "target_update_interval": target_update_interval}
 
 
@@ -53,8 +50,10 @@ def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dic
     if is_cnn_policy and "features_extractor_class" not in policy_kwargs:
         if not _is_image(space):
             raise ValueError(f'"CnnPolicy" needs images, but the observations are {space}; use "MlpPolicy"')
-        if min(image_size(space)) < _NATURE_MIN_SIZE:  # type: ignore[arg-type]
+        if is_small_image(space):
             defaults["features_extractor_class"] = GridCNN
+    if isinstance(space, spaces.Dict) and any(map(is_small_image, space.spaces.values())):
+        defaults["features_extractor_class"] = CombinedGridExtractor
     encoder = (defaults | policy_kwargs).get("features_extractor_class", NatureCNN)
     if hasattr(encoder, "default_net_arch"):
         defaults["net_arch"] = encoder.default_net_arch

@@ -48,6 +48,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     :param eps: added to each error in proportional mode
     """
 
+    observations: Any = property(lambda self: self.storage.observation_arrays("observations"))
+    next_observations: Any = property(lambda self: self.storage.observation_arrays("next_observations"))
     actions = _table("actions")
     rewards = _table("rewards")
     dones = _table("dones")
@@ -204,8 +206,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def truncate_last_trajectory(self) -> None:
         """End each env's open episode as a time limit would. Call this when the env is reset in mid-episode."""
         if self.size():
-            mark_time_limit(self)
-            self.storage.newest_row_changed()
+            self.storage.cut()
 
     def layout(self) -> tuple:
         """Put the data in its place. The result changes with the sampler's tensors, calling for a new capture."""
@@ -317,13 +318,6 @@ def blank_buffer(cls: type[PrioritizedReplayBuffer], version: int) -> Prioritize
     """The first call in a saved buffer, so that a newer format is refused before anything else is read."""
     require_known_format(version)
     return cls.__new__(cls)
-
-
-def mark_time_limit(buffer: ReplayBuffer, envs: np.ndarray | bool = True) -> None:
-    """Turn the newest step of each open episode into a time limit, in any buffer with SB3's arrays."""
-    is_open = (buffer.dones[buffer.pos - 1] == 0) & envs
-    buffer.timeouts[buffer.pos - 1, is_open] = 1
-    buffer.dones[buffer.pos - 1, is_open] = 1
 
 
 def _via_numpy(function: Any, tensors: Any) -> Any:

@@ -30,7 +30,12 @@ class FramePool:
         n_bytes = math.prod(shape) * self.dtype.itemsize
         self.depth = shape[0] if len(shape) == 3 and n_bytes // shape[0] >= MIN_FRAME_BYTES else 1
         self.frame_bytes = n_bytes // self.depth
-        self.frames = th.from_numpy(np.zeros((0, self.frame_bytes // self.dtype.itemsize), self.dtype))
+        # torch cannot copy rows of the wider unsigned types, so their bits are kept as signed ones.
+        self._given_as = (
+            th.from_numpy(np.empty(0, self.dtype)).dtype if self.dtype in (np.uint16, np.uint32, np.uint64) else None
+        )
+        self._kept_as = np.dtype(f"i{self.dtype.itemsize}") if self._given_as else self.dtype
+        self.frames = th.from_numpy(np.zeros((0, self.frame_bytes // self.dtype.itemsize), self._kept_as))
         #: New frames in an ordinary step: 1 for a stack of grey frames, ``depth`` for images that are not stacks.
         self.frames_per_step = self.depth
         self._n_used = 0
@@ -66,7 +71,7 @@ class FramePool:
 
         if self._n_used > len(self.frames):
             self._grow()
-        frames = th.from_numpy(np.frombuffer(bytearray().join(fresh.values()), self.dtype)).view(len(fresh), -1)
+        frames = th.from_numpy(np.frombuffer(bytearray().join(fresh.values()), self._kept_as)).view(len(fresh), -1)
         device = self.frames.device
         self.frames.index_copy_(0, upload(th.tensor(list(fresh)), device), upload(frames, device))
         self._newest = newest
@@ -74,7 +79,8 @@ class FramePool:
 
     def decode(self, slots: th.Tensor) -> th.Tensor:
         """(batch, depth) slots to (batch, *shape) observations, on the pool's device."""
-        return self.frames.index_select(0, slots.view(-1).to(self.frames.device)).view(-1, *self.shape)
+        frames = self.frames.index_select(0, slots.view(-1).to(self.frames.device)).view(-1, *self.shape)
+        return frames.view(self._given_as) if self._given_as else frames
 
     def release(self, overwritten: list[int], oldest_kept: np.ndarray) -> None:
         """Free an overwritten row's slots. Any that are still in use, the next row's observations use too."""
@@ -83,11 +89,18 @@ class FramePool:
     def state(self) -> dict[str, Any]:
         n_slots = min(self._n_used, len(self.frames))
         frames = chunked(self.frames, n_slots * self.frames.shape[1], min_rows=n_slots)
-        return {"frames": frames, "n_used": n_slots, "free": self._free, "frames_per_step": self.frames_per_step}
+        return {
+            "frames": frames,
+            "n_used": n_slots,
+            "free": self._free,
+            "frames_per_step": self.frames_per_step,
+            "newest": self._newest,
+        }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.frames = th.from_numpy(state["frames"].astype(self.dtype, copy=False))
+        self.frames = th.from_numpy(state["frames"].astype(self._kept_as, copy=False))
         self._n_used, self._free, self.frames_per_step = state["n_used"], state["free"], state["frames_per_step"]
+        self._newest = state["newest"]
 
     def _bytes(self, observations: np.ndarray) -> list[bytes]:
         return [observation.tobytes() for observation in np.ascontiguousarray(observations, self.dtype)]
@@ -129,7 +142,7 @@ class FramePool:
     def _move(self, device: th.device, n_slots: int, min_slots: int) -> None:
         shape = (n_slots, self.frames.shape[1])
         if device == HOST:
-            frames = th.from_numpy(reserve_on_host(shape, self.dtype, min_slots))
+            frames = th.from_numpy(reserve_on_host(shape, self._kept_as, min_slots))
         else:
             frames = th.empty(shape, dtype=device_dtype(self.frames.dtype, device), device=device)
         n_kept = min(self._n_used, len(self.frames))

@@ -1,6 +1,7 @@
 """How much room a device has, and reserving it."""
 
 import math
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -9,6 +10,7 @@ import torch as th
 HOST = th.device("cpu")
 # The rest of a GPU's free memory is left to activations and workspaces.
 GPU_SHARE = 0.8
+CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
 
 
 class ReplayMemoryError(MemoryError, ValueError):
@@ -19,7 +21,12 @@ def free_bytes(device: th.device) -> int:
     """What a buffer may take on a device. Only the host and CUDA devices hold one."""
     if device.type == "cuda":
         return int(GPU_SHARE * th.cuda.mem_get_info(device)[0])
-    return psutil.virtual_memory().available if device.type == "cpu" else 0
+    if device.type != "cpu":
+        return 0
+    # psutil reports the whole machine's memory, even in a container.
+    limit = CONTAINER_LIMIT.read_text().strip() if CONTAINER_LIMIT.exists() else "max"
+    allowed = math.inf if limit == "max" else int(limit) - psutil.Process().memory_info().rss
+    return int(max(min(psutil.virtual_memory().available, allowed), 0))
 
 
 def reserve_on_host(shape: tuple[int, ...], dtype: np.typing.DTypeLike, min_rows: int) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
-from sb3_ext.replay.buffer import PrioritizedReplayBuffer, mark_time_limit
+from sb3_ext.replay.buffer import PrioritizedReplayBuffer
+from sb3_ext.replay.storage import mark_time_limit
 
 #: The buffers that SB3 picks by itself. They hold plain transitions, so they can be converted.
 PLAIN_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
@@ -16,7 +17,7 @@ def cut_open_episodes(buffer: ReplayBuffer) -> None:
     if hasattr(buffer, "truncate_last_trajectory"):
         buffer.truncate_last_trajectory()
     elif isinstance(buffer, NStepReplayBuffer) and buffer.size():
-        mark_time_limit(buffer)
+        mark_time_limit(buffer.dones[buffer.pos - 1], buffer.timeouts[buffer.pos - 1])
 
 
 def copy_transitions(source: ReplayBuffer, target: PrioritizedReplayBuffer) -> None:
@@ -29,19 +30,12 @@ def copy_transitions(source: ReplayBuffer, target: PrioritizedReplayBuffer) -> N
     def row_of(table: Any, row: int) -> dict[Any, np.ndarray]:
         return {key: part[row] for key, part in table.items()} if isinstance(table, dict) else {None: table[row]}
 
-    previous = None
     for row in rows.tolist():
         current = row_of(source.observations, row)
         if source.optimize_memory_usage:
             following = row_of(source.observations, (row + 1) % source.buffer_size)
         else:
             following = row_of(source.next_observations, row)
-        if previous is not None:
-            # SB3 leaves no mark where a later learn() or load() reset the env.
-            jumped = np.any([(previous[key] != current[key]).reshape(source.n_envs, -1).any(1) for key in current], 0)
-            if jumped.any():
-                mark_time_limit(target, jumped)
         infos = [{"TimeLimit.truncated": bool(timeout)} for timeout in source.timeouts[row]]
         observations: Any = (current.get(None, current), following.get(None, following))
         target.add(observations[0], observations[1], source.actions[row], source.rewards[row], source.dones[row], infos)
-        previous = following

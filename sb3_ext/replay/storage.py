@@ -17,6 +17,13 @@ from sb3_ext.replay.memory import HOST, free_bytes
 Observation = np.ndarray | dict[str, np.ndarray]
 #: A table's name. For observations: (``"observations"`` or ``"next_observations"``, the Dict's key or None).
 Name = str | tuple[str, str | None]
+JUMP_PENALTY = 3
+
+
+def mark_time_limit(dones: np.ndarray, timeouts: np.ndarray, envs: np.ndarray | bool = True) -> None:
+    """In one row of SB3's arrays, end those of the envs' episodes that are open as a time limit would."""
+    is_open = (dones == 0) & envs
+    timeouts[is_open] = dones[is_open] = 1
 
 
 def ring_ranges(stop: int, count: int, length: int) -> list[tuple[int, int]]:
@@ -40,6 +47,8 @@ class Storage:
         self.pos = 0
         self.full = False
         self._n_unsynced = 0
+        #: Steps that followed on from the one before, less a penalty for each that did not.
+        self.continuity = 0
 
         is_dict = isinstance(observation_space, spaces.Dict)
         parts: dict[Any, Any] = dict(observation_space.spaces) if is_dict else {None: observation_space}  # type: ignore[attr-defined]
@@ -97,6 +106,8 @@ class Storage:
                 overwritten[key] = [slot for name in both for slot in self.tables[name].host[self.pos].ravel().tolist()]
 
         pos = self.pos
+        if pos or self.full:
+            self._cut_at_resets(row)
         try:
             self._commit(pos, row)
         except KeyboardInterrupt:
@@ -105,6 +116,38 @@ class Storage:
             raise
         for key, slots in overwritten.items():
             self.pools[key].release(slots, self.tables["observations", key].host[self.pos])
+
+    def _jumped(self, row: dict[Name, Any]) -> Any:
+        """For each env, whether the row's observation differs from the newest row's next one; or just False."""
+        jumped: Any = False
+        for key in self._shapes:
+            before = self.tables["next_observations", key].host[self.pos - 1]
+            now = np.asarray(row["observations", key], before.dtype)
+            if before.tobytes() != now.tobytes():
+                jumped = jumped | (before != now).reshape(self.n_envs, -1).any(axis=1)
+        return jumped
+
+    def _cut_at_resets(self, row: dict[Name, Any]) -> None:
+        """SB3's agents reset the env without a word, which shows as a jump in a stream that was continuous.
+
+        Data that seldom follows on, as when it is made up, says nothing about resets and is left as it is given.
+        """
+        jumped = self._jumped(row)
+        if jumped is False:
+            self.continuity += 1
+            return
+        is_open = self.tables["dones"].host[self.pos - 1] == 0
+        if not (jumped & is_open).any():
+            self.continuity += bool(is_open.any())
+            return
+        if self.continuity > 0:
+            self.cut(jumped)
+        self.continuity -= JUMP_PENALTY
+
+    def cut(self, envs: np.ndarray | bool = True) -> None:
+        """Turn the newest step of these envs' open episodes into a time limit."""
+        mark_time_limit(self.tables["dones"].host[self.pos - 1], self.tables["timeouts"].host[self.pos - 1], envs)
+        self._n_unsynced = max(self._n_unsynced, 1)
 
     def _commit(self, pos: int, row: dict[Name, Any]) -> None:
         for name, entry in row.items():
@@ -115,16 +158,19 @@ class Storage:
         else:
             self.pos = pos + 1
 
-    def newest_row_changed(self) -> None:
-        self._n_unsynced = max(self._n_unsynced, 1)
-
     def sync(self) -> None:
         """Send the rows written since the last call to the device."""
-        if self.device != HOST:
+        if not self.tables["dones"].is_shared:
             for start, stop in ring_ranges(self.pos, self._n_unsynced, self.n_rows):
                 for table in self.tables.values():
                     table.push(slice(start, stop))
         self._n_unsynced = 0
+
+    def observation_arrays(self, name: str) -> Observation:
+        if self.pools:
+            raise AttributeError(f"There is no array of {name}: their frames are shared. Read them through sample()")
+        arrays: dict[Any, np.ndarray] = {key: self.tables[name, key].host for key in self._shapes}
+        return arrays.get(None, arrays)
 
     def read(self, name: Name, indices: th.Tensor) -> th.Tensor:
         """The entries of items, numbered row · n_envs + env. For a table of scalars ``indices`` has any shape."""
@@ -142,10 +188,10 @@ class Storage:
             for name, table in self.tables.items()
         }
         pools = {key: pool.state() for key, pool in self.pools.items()}
-        return {"pos": self.pos, "full": self.full, "tables": tables, "pools": pools}
+        return {"pos": self.pos, "full": self.full, "continuity": self.continuity, "tables": tables, "pools": pools}
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.pos, self.full = state["pos"], state["full"]
+        self.pos, self.full, self.continuity = state["pos"], state["full"], state["continuity"]
         self.tables = {name: Staged(host, HOST) for name, host in state["tables"].items()}
         for key, pool in self.pools.items():
             pool.restore(state["pools"][key])

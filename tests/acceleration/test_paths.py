@@ -1,14 +1,16 @@
 import itertools
+import weakref
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
-from sb3_ext.acceleration import Plan, accelerate, compiled, make_plan, paths
+from sb3_ext.acceleration import Plan, accelerate, compiled, make_plan, paths, staging
 from sb3_ext.nn import ImpalaCNN
 from sb3_ext.off_policy import algorithm
 from sb3_ext.q_learning.heads import HEADS
@@ -226,3 +228,26 @@ def test_process_wide_settings_stay_as_they_were():
     before = settings()
     small(DoubleDuelingPERDQN, accelerate="always", policy_kwargs=STEADY).learn(40)
     assert settings() == before
+
+
+@pytest.mark.parametrize("arguments", [{}, {"per_mode": "rank", "head": "implicit"}], ids=str)
+def test_a_device_with_memory_of_its_own_gets_every_write(arguments, monkeypatch, tmp_path):
+    def run():
+        model = small(RainbowDQN, make_vec_env("CartPole-v1", 2), buffer_size=50, **arguments).learn(90)
+        model.save_replay_buffer(tmp_path / "buffer")
+        model.learn(30).load_replay_buffer(tmp_path / "buffer")
+        return model.learn(60)
+
+    shared = run()
+    monkeypatch.setattr(staging, "SHARES_HOST_MEMORY", set())
+    separate = run()
+    assert not separate.replay_buffer.storage.tables["rewards"].is_shared
+    assert_same_weights(separate, shared)
+
+
+def test_a_replaced_buffer_is_freed_at_once(tmp_path):
+    model = small(RainbowDQN).learn(40)
+    model.save_replay_buffer(tmp_path / "buffer")
+    storage = weakref.ref(model.replay_buffer.storage)
+    model.load_replay_buffer(tmp_path / "buffer")
+    assert storage() is None

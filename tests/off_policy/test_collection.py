@@ -1,14 +1,16 @@
 import gymnasium as gym
 import numpy as np
 import pytest
+from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
+from sb3_ext import DoubleDuelingPERDQN, PrioritizedReplayBuffer, RainbowDQN
 from tests.agents import At, assert_same_weights, every_agent, small
-from tests.envs import Counter, assert_only_true_counter_windows
+from tests.envs import Counter, Noise, assert_only_true_counter_windows
 
 
 class Diary(BaseCallback):
@@ -73,6 +75,11 @@ def older_buffer(model, path):
     return model.learn(12, reset_num_timesteps=False)
 
 
+def evaluated_on_its_own_env(model, path):
+    evaluate_policy(model, model.get_env(), 1)
+    return model.learn(12, reset_num_timesteps=False)
+
+
 def crashed(model, path):
     with pytest.raises(ZeroDivisionError):
         model.learn(20, At(model.num_timesteps + 2, lambda model: 1 / 0), reset_num_timesteps=False)
@@ -81,7 +88,16 @@ def crashed(model, path):
 
 @pytest.mark.parametrize("buffer", [{}, {"optimize_memory_usage": True}, {"replay_buffer_class": NStepReplayBuffer}])
 @pytest.mark.parametrize(
-    "interrupt", [lambda model, path: model.learn(12), stop_and_continue, new_env, reloaded, older_buffer, crashed]
+    "interrupt",
+    [
+        lambda model, path: model.learn(12),
+        stop_and_continue,
+        new_env,
+        reloaded,
+        older_buffer,
+        evaluated_on_its_own_env,
+        crashed,
+    ],
 )
 def test_no_interruption_joins_two_episodes_or_invents_a_transition(interrupt, buffer, tmp_path):
     model = small(RainbowDQN, Counter(), gamma=1, **buffer).learn(24)
@@ -182,3 +198,53 @@ def test_when_training_overlaps_the_env_step_an_action_is_at_most_one_train_old(
     model = small(Watched, env, train_freq=1, learning_starts=0, gamma=1, device=device).learn(3, check, None)
     assert " ".join(events) == "act step callback" + " act train step callback" * 2 + " train"
     assert_only_true_counter_windows(model.replay_buffer)
+
+
+@pytest.mark.parametrize("optimize_memory_usage", [False, True])
+def test_our_buffer_notices_the_resets_that_a_stock_agent_does_not_mark(optimize_memory_usage):
+    arguments = {"n_steps": 3, "gamma": 1, "mode": "uniform"}
+    model = small(
+        DQN,
+        DummyVecEnv([Counter, lambda: Counter(100)]),
+        replay_buffer_class=PrioritizedReplayBuffer,
+        replay_buffer_kwargs=arguments,
+    )
+    model.replay_buffer.optimize_memory_usage = optimize_memory_usage
+    model.replay_buffer.reset()
+    assert_only_true_counter_windows(model.learn(24).learn(16).learn(40).replay_buffer)
+
+
+def test_the_default_learning_rate_falls_anew_in_each_call_and_a_users_follows_sb3():
+    def first_and_last_of_a_further_call(**kwargs):
+        rates = []
+        model = small(RainbowDQN, **kwargs).learn(120)
+        model.learn(
+            40, lambda *_: rates.append(model.policy.optimizer.param_groups[0]["lr"]) or True, reset_num_timesteps=False
+        )
+        return rates[4], model.policy.optimizer.param_groups[0]["lr"]
+
+    assert first_and_last_of_a_further_call() == pytest.approx((2.7e-3, 2e-5), rel=0.01)
+    assert first_and_last_of_a_further_call(learning_rate=lambda left: 1e-3 * left) == pytest.approx((2.25e-4, 0))
+
+
+def test_a_budget_that_ends_before_the_default_learning_starts_is_pointed_out():
+    with pytest.warns(UserWarning, match="learning_starts is 1000"):
+        RainbowDQN("MlpPolicy", "CartPole-v1").learn(10)
+
+
+def test_an_exploration_fraction_of_zero_gives_the_final_rate_at_once():
+    assert small(DoubleDuelingPERDQN, exploration_fraction=0).learn(100, At(1)).exploration_rate == 0.05
+
+
+def test_acting_follows_a_new_env_whose_observations_have_another_dtype():
+    space = spaces.Box(0, 9, (3,), np.int32)
+    model = small(DoubleDuelingPERDQN, Noise(space), exploration_initial_eps=0, exploration_final_eps=0).learn(40)
+    model.set_env(VecNormalize(DummyVecEnv([lambda: Noise(space)])))
+    model.gradient_steps = 0
+
+    def check(variables, _):
+        assert variables["actions"] == model.predict(model._last_obs, deterministic=True)[0]
+        return True
+
+    model.q_net.q_net[0].bias.data.zero_(), model.q_net.q_net[2].bias.data.zero_()
+    model.learn(100, check, reset_num_timesteps=False)

@@ -36,6 +36,9 @@ SPACES = [
     ("MlpPolicy", spaces.MultiDiscrete([3, 4])),
     ("MlpPolicy", spaces.MultiBinary(3)),
     ("MlpPolicy", spaces.Box(-1, 1, (2, 3), np.float64)),
+    ("MlpPolicy", spaces.Box(0, 9, (3,), np.uint16)),
+    ("MlpPolicy", spaces.Box(0, 9, (20, 20), np.uint16)),
+    ("MultiInputPolicy", spaces.Dict(grid=image_space(7, 7, 3), x=spaces.Box(-1, 1, (2,)))),
     ("CnnPolicy", image_space(40, 40, 3)),
     ("CnnPolicy", image_space(7, 7, 3)),
     ("CnnPolicy", spaces.Box(0, 1, (10, 10, 4), bool)),
@@ -217,3 +220,18 @@ def test_the_users_dictionaries_are_left_alone(agent):
         model = cls("MlpPolicy", "CartPole-v1", policy_kwargs=policy_kwargs, replay_buffer_kwargs=buffer_kwargs)
         assert (model.policy.optimizer.defaults["eps"], model.replay_buffer.alpha) == (0.1, 0.3)
     assert (policy_kwargs, buffer_kwargs) == ({"optimizer_kwargs": {"eps": 0.1}}, {"alpha": 0.3})
+
+
+def test_an_argument_of_load_counts_as_given_even_if_it_equals_the_old_default(tmp_path):
+    RainbowDQN("MlpPolicy", "CartPole-v1").save(tmp_path / "model")
+    model = RainbowDQN.load(tmp_path / "model", make_vec_env("CartPole-v1", 8), train_freq=2)
+    assert (model.train_freq.frequency, model.gradient_steps) == (2, 1)
+
+
+def test_a_live_model_can_be_given_priorities_or_another_models_policy():
+    model, other = small(RainbowDQN, per_mode="uniform").learn(40), small(RainbowDQN, seed=1)
+    model.per_mode, model.policy = "proportional", other.policy
+    np.testing.assert_array_equal(model.q_values(np.ones(4)), other.q_values(np.ones(4)))
+    before = weights(other)
+    assert len(np.unique(model.learn(40).replay_buffer.priorities)) > 5
+    assert has_changed(other, before)

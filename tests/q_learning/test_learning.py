@@ -66,8 +66,15 @@ def test_moving_the_support_keeps_the_greedy_action_and_the_target_networks_atom
 
 def test_bounds_that_keep_cutting_off_the_targets_are_reported_and_wide_ones_are_not():
     with pytest.warns(UserWarning, match="v_min=0 and v_max=1 keep cutting off"):
-        small(RainbowDQN, Fork(), gamma=0.9, v_min=0, v_max=1, train_freq=1).learn(450)
+        small(RainbowDQN, Fork(), gamma=0.9, v_min=0, v_max=1, train_freq=1).learn(700)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        model = small(RainbowDQN, Fork(), gamma=0.9, v_min=0, v_max=10, train_freq=1).learn(450)
+        model = small(RainbowDQN, Fork(), gamma=0.9, v_min=0, v_max=10, train_freq=1).learn(700)
     assert model.q_net.head.support == (0, 10)
+
+
+def test_the_support_does_not_move_without_updates_to_refit_it():
+    model = small(RainbowDQN, train_freq=1, target_update_interval=50).learn(400)
+    before = model.q_values(np.zeros(4))
+    model.learning_starts = 1000
+    np.testing.assert_array_equal(model.learn(400).q_values(np.zeros(4)), before)

@@ -152,3 +152,9 @@ def test_saving_and_loading_cost_what_is_filled_and_make_no_second_copy(tmp_path
     peak = float(subprocess.run([sys.executable, "-c", PEAK, path], capture_output=True, check=True).stdout)
     assert path.stat().st_size / 2**20 == pytest.approx(300, rel=0.01)
     assert peak < 400
+
+
+def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
+    (tmp_path / "memory.max").write_text("1000\n")
+    monkeypatch.setattr(memory, "CONTAINER_LIMIT", tmp_path / "memory.max")
+    assert memory.free_bytes(memory.HOST) == 0

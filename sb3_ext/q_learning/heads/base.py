@@ -60,7 +60,7 @@ class Head(nn.Module):
         return []
 
     def review(self) -> None:
-        """Called on the online network's head, on the host, just after it was copied to the target network."""
+        """Called on the online head, on the host, before the first update after a copy to the target network."""
 
     def statistics(self) -> dict[str, float]:
         """What to log."""

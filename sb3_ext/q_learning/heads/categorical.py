@@ -66,7 +66,7 @@ class CategoricalHead(Head):
             "atoms", th.linspace(-1 if v_min is None else v_min, 1 if v_max is None else v_max, n_atoms)
         )
         self.register_buffer("seen", th.tensor([math.inf, -math.inf]))
-        self.register_buffer("started", th.tensor(False))
+        self.register_buffer("started", th.zeros(()))
         self._reviews_cut_off = 0
 
     @property
@@ -90,7 +90,7 @@ class CategoricalHead(Head):
     def start(self, lowest_reward: float, highest_reward: float) -> None:
         if self.moves and not self.started:
             self._set_support(*covering(min(lowest_reward, 0.0), max(highest_reward, 0.0)))
-            self.started.fill_(True)
+            self.started.fill_(1)
 
     def tracked(self) -> list[Tensor]:
         return [self.atoms]

@@ -1,0 +1,55 @@
+"""Files of format 1, each saved at step 51 of 100, must open whole in every release. They are never written again."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from tests.envs import Counter, Noise
+
+FOLDER = Path(__file__).parent / "format_1"
+BUDGET = 100
+CASES = {
+    "per_dqn": (DoubleDuelingPERDQN, Counter),
+    "rainbow": (RainbowDQN, Counter),
+    "per_qrdqn": (PrioritizedQRDQN, Counter),
+    "implicit": (RainbowDQN, Counter),
+    "frames": (DoubleDuelingPERDQN, lambda: Noise(spaces.Box(0, 1, (128,), np.float32))),
+    "reinforce": (REINFORCE, Counter),
+    "qrtd": (QRTD, Counter),
+}
+
+
+class Scripted:
+    def predict(self, observation, state=None, episode_start=None, deterministic=False):
+        return np.zeros(len(observation), int), state
+
+
+def contents(model):
+    """The model's answers, and sums over its optimizer's state and its stored experience."""
+    obs = np.ones((1, *model.observation_space.shape), np.float32)
+    moments = [state["exp_avg"].abs().sum().item() for state in model.policy.optimizer.state.values()]
+    if isinstance(model, REINFORCE):
+        values = model.policy.predict_values(model.policy.obs_to_tensor(obs)[0])
+        return [values.item(), sum(moments), model.rollout_buffer.size()]
+    answers = model.quantiles(obs) if isinstance(model, QRTD) else model.q_values(obs)
+    batch = model.replay_buffer.sample(2000, rng=np.random.default_rng(0))
+    rows = np.unique(batch.indices, return_index=True)[1]
+    stored = [part[rows].sum().item() for part in batch[:5]]
+    return [*answers.ravel().tolist(), sum(moments), float(model.replay_buffer.priorities.sum()), *stored]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_files_open_whole_and_the_run_finishes(name):
+    algorithm, make_env = CASES[name]
+    model = algorithm.load(
+        FOLDER / name, make_env(), device="cpu", **{"agent": Scripted()} if algorithm is QRTD else {}
+    )
+    if algorithm is not REINFORCE:
+        model.load_replay_buffer(FOLDER / name)
+    expected = json.loads((FOLDER / "expected.json").read_text())[name]
+    assert contents(model) == pytest.approx(expected, rel=1e-4, abs=1e-5)
+    assert model.resume().num_timesteps >= BUDGET
