@@ -8,17 +8,22 @@ The budget is the smallest at which "auto" compiles, which is where it has the m
 import argparse
 import json
 
-from speed import CASES, SHARED, build, in_fresh_process, timed
+from speed import CASES, SHARED, SMALL, build, in_fresh_process, timed
 
 from sb3_ext.off_policy.algorithm import UPDATES_TO_REPAY
 
 SIDES = ("stock", "never", "auto")
+# The cheapest eager run, and so the one that compiling helps least: no switches, and an update at every step.
+CASES["cartpole-no-switches"] = CASES["cartpole-per_dqn"]._replace(
+    settings=SMALL | {"train_freq": 1}, own_settings=(("double_q", False), ("dueling", False), ("per_mode", "uniform"))
+)
+DEFAULT_CASES = ["cartpole-per_dqn", "cartpole-rainbow", "cartpole-per_dqn-zoo", "cartpole-no-switches"]
 
 
 def run(name: str, side: str) -> float:
     case = CASES[name]
     steps_per_update = case.settings["train_freq"] // case.settings["gradient_steps"]
-    model = build(case._replace(own_settings=(("accelerate", side),)), ours=side != "stock")
+    model = build(case._replace(own_settings=(*case.own_settings, ("accelerate", side))), ours=side != "stock")
     seconds = timed(model, UPDATES_TO_REPAY[case.device] * steps_per_update + SHARED["learning_starts"])
     if side == "auto" and model.plan.path == "eager":
         raise RuntimeError(str(model.plan))
@@ -27,7 +32,7 @@ def run(name: str, side: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("cases", nargs="*", default=["cartpole-per_dqn", "cartpole-per_dqn-zoo", "cartpole-rainbow"])
+    parser.add_argument("cases", nargs="*", default=DEFAULT_CASES)
     parser.add_argument("--worker", choices=SIDES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:

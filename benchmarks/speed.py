@@ -52,6 +52,7 @@ CASES = {
     "cartpole-rainbow": Case(*PAIRS["rainbow"], "CartPole", SMALL, 2000),
     "cartpole-per_qrdqn": Case(*PAIRS["per_qrdqn"], "CartPole", SMALL, 600),
     "cartpole-per_dqn-eager": Case(*PAIRS["per_dqn"], "CartPole", SMALL, 2000, EAGER),
+    "cartpole-per_dqn-zoo-eager": Case(*PAIRS["per_dqn"], "CartPole", ZOO, 1024, EAGER),
     **{f"pong-{name}": Case(*pair, "Pong", SMALL, 100) for name, pair in PAIRS.items()},
     "pong-per_dqn-bfloat16": Case(*PAIRS["per_dqn"], "Pong", SMALL, 100, BFLOAT16),
     **{f"gpu-pong-{name}": Case(*pair, "Pong", SMALL, 1000, device="cuda") for name, pair in PAIRS.items()},

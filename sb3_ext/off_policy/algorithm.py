@@ -20,7 +20,7 @@ from sb3_ext.persistence.files import File
 from sb3_ext.replay import PrioritizedReplayBuffer
 
 #: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
-UPDATES_TO_REPAY = {"cpu": 20_000, "cuda": 50}
+UPDATES_TO_REPAY = {"cpu": 24_000, "cuda": 50}
 # With train_freq in episodes the number of updates is unknown, so assume long episodes.
 _ASSUMED_EPISODE_STEPS = 1000
 # Past this many changes to the step's constants, "auto" stops compiling each new version.

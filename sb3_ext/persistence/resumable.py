@@ -49,7 +49,7 @@ class ResumableAlgorithm(BaseAlgorithm):
     # The attributes that the caller of ``load`` set.
     _load_arguments: tuple[str, ...] = ()
     # The env as the last ``learn`` left it, and the dicts that its last resets gave.
-    _env_left: tuple[Any, list] | None = None
+    _env_left: tuple[Any, list] = (None, [])
 
     def _finish_step(self) -> None:
         """Take in the env step that callbacks are looking at, if there is one, so that a save includes it."""
@@ -69,8 +69,8 @@ class ResumableAlgorithm(BaseAlgorithm):
 
     def _return_to_env(self) -> None:
         """Forget the last observation if the env was reset since ``_leave_env``, by ``evaluate_policy`` say."""
-        left, self._env_left = self._env_left, None
-        if left is not None and self.env is left[0] and any(map(is_not, left[1], left[0].unwrapped.reset_infos)):
+        (env, reset_infos), self._env_left = self._env_left, (None, [])
+        if env is not None and any(map(is_not, reset_infos, env.unwrapped.reset_infos)) and env is self.env:
             self._last_obs = None
 
     def set_random_seed(self, seed: int | None = None) -> None:
