@@ -6,6 +6,7 @@ from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
@@ -27,6 +28,16 @@ def require_number(
         opening = "(" if above_low or low == -math.inf else "["
         closing = ")" if high == math.inf else "]"
         raise ValueError(f"{name} ({value!r}) must be a finite number in {opening}{low:g}, {high:g}{closing}")
+
+
+def require_zero_based(observation_space: spaces.Space) -> None:
+    """Refuse discrete observations that SB3's one-hot encoding would get wrong."""
+    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
+    if any(np.any(getattr(part, "start", 0)) for part in parts):
+        raise ValueError(
+            f"SB3 one-hot encodes from 0, but the observations are {observation_space}; "
+            "shift them with gymnasium.wrappers.TransformObservation"
+        )
 
 
 def require_finite(name: str, values: np.ndarray | dict[str, np.ndarray]) -> None:

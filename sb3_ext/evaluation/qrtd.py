@@ -137,11 +137,6 @@ class QRTD(AgentFollower):
     def _check_arguments(self) -> None:
         if not isinstance(self.action_space, _ACTION_SPACES):
             raise ValueError(f"QRTD cannot store actions from {self.action_space}; flatten them with a wrapper")
-        if any(np.any(getattr(part, "start", 0)) for part in _parts(self.observation_space)):
-            raise ValueError(
-                f"SB3 one-hot encodes from 0, but the observations are {self.observation_space}; "
-                "shift them with gymnasium.wrappers.TransformObservation"
-            )
         if not issubclass(self.policy_class, MlpPolicy):
             raise ValueError(f"policy ({self.policy_class.__name__}) must subclass {MlpPolicy.__module__}.MlpPolicy")
         for name in _CONTROL_SWITCHES:

@@ -12,7 +12,7 @@ from stable_baselines3.common.utils import update_learning_rate
 from torch.utils.hooks import RemovableHandle
 
 from sb3_ext.acceleration import MODES, Plan, capture_obstacle, has_hooks, make_plan, mode_matters, optimizer_obstacle
-from sb3_ext.arguments import require_choice, require_integer, require_number
+from sb3_ext.arguments import require_choice, require_integer, require_number, require_zero_based
 from sb3_ext.off_policy.replay_keeping import ReplayKeeper
 from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import STATISTICS, Objective, ReplayUpdate
@@ -61,6 +61,7 @@ class ReplayAlgorithm(ReplayKeeper):
         self._defaults_used["n_envs"] = self.n_envs
 
     def _setup_model(self) -> None:
+        require_zero_based(self.observation_space)
         require_choice("accelerate", self.accelerate, MODES)
         for name, minimum in (("buffer_size", 1), ("batch_size", 1), ("gradient_steps", -1)):
             require_integer(name, getattr(self, name), minimum)

@@ -24,7 +24,7 @@ from torch.utils._pytree import tree_leaves
 
 from sb3_ext.acceleration import MODES
 from sb3_ext.acting.actor import Observation
-from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
+from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number, require_zero_based
 from sb3_ext.policy_gradient.baselines import RunningMean, ValueHead
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer, EpisodeSamples
 from sb3_ext.policy_gradient.collection import EpisodeCollector
@@ -169,6 +169,7 @@ class REINFORCE(EpisodeCollector):
             self._setup_model()
 
     def _setup_model(self) -> None:
+        require_zero_based(self.observation_space)
         if self.gamma is None:
             self.gamma = 0.99 if self._episodic else 1.0
         if self.learning_rate is None:
