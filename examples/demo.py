@@ -6,7 +6,6 @@ python examples/demo.py
 import argparse
 from pathlib import Path
 
-from stable_baselines3.common.callbacks import EvalCallback, StopTrainingOnRewardThreshold
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
@@ -23,15 +22,10 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/demo"))
     arguments = parser.parse_args()
 
-    model = RainbowDQN("MlpPolicy", ENV, seed=arguments.seed)
-    eval_env = make_vec_env(ENV, n_envs=10, seed=arguments.seed + 1)
-    balanced = StopTrainingOnRewardThreshold(LONGEST_EPISODE)
-    print(f"Training for at most {BUDGET:,} steps. The bar pauses near 1,000 while the update is compiled.")
-    model.learn(
-        BUDGET, EvalCallback(eval_env, balanced, n_eval_episodes=20, eval_freq=5000, verbose=0), progress_bar=True
-    )
-    score, _ = evaluate_policy(model, eval_env, 20)
-    print(f"After {model.num_timesteps:,} steps it balances for {score:.0f} of {LONGEST_EPISODE} steps on average.")
+    print("The bar pauses near step 1,000 while the update is compiled.")
+    model = RainbowDQN("MlpPolicy", ENV, seed=arguments.seed).learn(BUDGET, progress_bar=True)
+    score, _ = evaluate_policy(model, make_vec_env(ENV, n_envs=10, seed=arguments.seed + 1), 20)
+    print(f"It balances for {score:.0f} of {LONGEST_EPISODE} steps, on average over 20 new episodes.")
 
     model.save(arguments.folder / "model")
     axes = plot_learning_curves(model.get_env(), window=5)

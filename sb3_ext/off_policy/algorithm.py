@@ -185,10 +185,12 @@ class ReplayAlgorithm(ReplayKeeper):
         self._update, self._update_key = None, ()
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
+        was_used = self.replay_buffer is not None and self.replay_buffer.size() > 0
         super().load_replay_buffer(path, truncate_last_traj)
         self._drop_update()
-        # A finished run's callbacks hold the old buffer in a cycle, and the new one may need its room on the GPU.
-        gc.collect()
+        if was_used:
+            # A finished run's callbacks hold the old buffer in a cycle, and the new one may need its room.
+            gc.collect()
 
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         progress = self._current_progress_remaining

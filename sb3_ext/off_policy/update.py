@@ -74,6 +74,7 @@ class ReplayUpdate:
         self._prioritized = self._ours is not None and self._ours.mode != "uniform"
         self._picks = None
         if self._ours is not None and normalizer is None and not self._customised and self._ours.is_beside(device):
+            self._ours.note_updates()
             self._picks = Staged.zeros((self._ours.sampler.priorities.n_uniforms, batch_size), device)
         self._batch: Any = None
         # glibc hands freed blocks of a few megabytes back to the system, so a batch of images would fault in every

@@ -254,6 +254,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             return batch
         return tree_map_only(th.Tensor, lambda part: upload(part, self.device) if part.is_cpu else part, batch)
 
+    def note_updates(self) -> None:
+        """Record that priorities do get updated, which an agent may do through the sampler alone."""
+        self._rounds_without_update = None
+
     def _warn_if_never_updated(self) -> None:
         if self._rounds_without_update is not None and self.sampler.n_waiting and self._mode != "uniform":
             self._rounds_without_update += 1
@@ -283,7 +287,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         sampler = self.prepare()
         sampler.update(indices.to(self.storage.device), errors.to(self.storage.device))
         sampler.n_changes += len(indices)
-        self._rounds_without_update = None
+        self.note_updates()
 
     def _get_samples(self, batch_inds: np.ndarray, env: VecNormalize | None = None) -> Any:
         raise NotImplementedError("PrioritizedReplayBuffer chooses its own indices: call sample()")
