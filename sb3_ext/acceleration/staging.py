@@ -13,6 +13,12 @@ def device_dtype(dtype: th.dtype, device: th.device) -> th.dtype:
     return th.float32 if dtype == th.float64 and device.type != "cpu" else dtype
 
 
+def single_precision(values: np.typing.ArrayLike) -> np.ndarray:
+    """For a network's input, on any device."""
+    array = np.asarray(values)
+    return array.astype(np.float32) if array.dtype == np.float64 else array
+
+
 def upload(values: th.Tensor, device: th.device) -> th.Tensor:
     """Copy a host tensor to ``device`` without waiting for queued work. ``values`` may be overwritten at once."""
     values = values.to(device_dtype(values.dtype, device))

@@ -11,6 +11,7 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.utils._pytree import tree_map
 
+from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_finite
 from sb3_ext.policy_gradient.returns import episode_lengths
@@ -18,11 +19,6 @@ from sb3_ext.policy_gradient.returns import episode_lengths
 # How a step ends its episode. A positive k means that it was cut short at the k-th final observation.
 _GOES_ON, _TERMINATED = 0, -1
 _FIRST_CAPACITY = 256
-
-
-def single_precision(values: np.typing.ArrayLike) -> np.ndarray:
-    array = np.asarray(values)
-    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 class EpisodeSamples(NamedTuple):

@@ -9,9 +9,9 @@ from stable_baselines3.common.vec_env import VecEnv
 from torch.utils._pytree import tree_map
 
 from sb3_ext.acceleration import Plan, capture_obstacle, has_hooks, make_plan
+from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.acting import Actor
 from sb3_ext.acting.actor import Observation
-from sb3_ext.policy_gradient.buffer import single_precision
 from sb3_ext.policy_gradient.policies import ScorePolicy, acts_as_built
 from sb3_ext.policy_gradient.scores import actor_parameters
 

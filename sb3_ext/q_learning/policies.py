@@ -10,6 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as sb3
 
+from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.acting import as_masks
 from sb3_ext.persistence.files import atomic_write
 from sb3_ext.q_learning.heads import check_cvar_alpha
@@ -69,7 +70,9 @@ class ActionValuePolicy(BasePolicy):
             raise ValueError("The observation is a tuple (obs, info), as Gymnasium's reset() gives; pass obs alone")
         if self.networks[0].training:
             self.set_training_mode(False)
-        return self.obs_to_tensor(observation)
+        if isinstance(observation, dict):
+            return self.obs_to_tensor({key: single_precision(part) for key, part in observation.items()})
+        return self.obs_to_tensor(single_precision(observation))
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         online = self.networks[0]

@@ -16,6 +16,7 @@ from sb3_ext.off_policy import algorithm
 from sb3_ext.q_learning.heads import HEADS
 from tests.agents import STEADY, At, assert_same_weights, every_agent, has_changed, small, weights
 from tests.envs import Noise, image_space
+from tests.persistence.test_resume import SETUPS
 
 CPU = th.device("cpu")
 
@@ -251,3 +252,14 @@ def test_a_replaced_buffer_is_freed_at_once(tmp_path):
     storage = weakref.ref(model.replay_buffer.storage)
     model.load_replay_buffer(tmp_path / "buffer")
     assert storage() is None
+
+
+@pytest.mark.parametrize("setup", ["many envs", "episodes", "normalised", "masks", "overlap", "her"])
+def test_both_paths_agree_beside_sb3s_other_features(setup, traced_not_compiled):
+    def run(mode):
+        model = SETUPS[setup]()
+        model.accelerate, model.policy.optimizer.param_groups[0]["eps"] = mode, 1e-4
+        return model.learn(80)
+
+    assert_same_weights(run("never"), run("always"), atol=2e-5)
+    assert len(traced_not_compiled) == 2

@@ -236,3 +236,7 @@ def test_a_live_model_can_be_given_priorities_or_another_models_policy():
     before = weights(other)
     assert len(np.unique(model.learn(40).replay_buffer.priorities)) > 5
     assert has_changed(other, before)
+
+
+def test_float64_observations_reach_the_device_as_float32():
+    assert small(RainbowDQN).policy.prepare(np.zeros(4))[0].dtype == th.float32
