@@ -1,6 +1,7 @@
 """Arrays that the host writes and a tensor function reads."""
 
 from types import EllipsisType
+from typing import Any
 
 import numpy as np
 import torch as th
@@ -13,8 +14,10 @@ def device_dtype(dtype: th.dtype, device: th.device) -> th.dtype:
     return th.float32 if dtype == th.float64 and device.type != "cpu" else dtype
 
 
-def single_precision(values: np.typing.ArrayLike) -> np.ndarray:
-    """For a network's input, on any device."""
+def single_precision(values: Any) -> Any:
+    """A network's input, an array or a dict of them, without float64."""
+    if isinstance(values, dict):
+        return {key: single_precision(part) for key, part in values.items()}
     array = np.asarray(values)
     return array.astype(np.float32) if array.dtype == np.float64 else array
 

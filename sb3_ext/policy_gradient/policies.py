@@ -155,8 +155,6 @@ class ScorePolicy(ActorCriticPolicy):
 
     def obs_to_tensor(self, observation: Observation) -> tuple[PyTorchObs, bool]:
         # Apple's MPS has no float64.
-        if isinstance(observation, dict):
-            return super().obs_to_tensor({key: single_precision(part) for key, part in observation.items()})
         return super().obs_to_tensor(observation if isinstance(observation, tuple) else single_precision(observation))
 
     def actor_parameters(self) -> dict[str, nn.Parameter]:

@@ -70,8 +70,6 @@ class ActionValuePolicy(BasePolicy):
             raise ValueError("The observation is a tuple (obs, info), as Gymnasium's reset() gives; pass obs alone")
         if self.networks[0].training:
             self.set_training_mode(False)
-        if isinstance(observation, dict):
-            return self.obs_to_tensor({key: single_precision(part) for key, part in observation.items()})
         return self.obs_to_tensor(single_precision(observation))
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
