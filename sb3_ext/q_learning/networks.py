@@ -112,7 +112,11 @@ class ActionValueNetwork(BasePolicy):
         :param fractions: (batch, n) quantile levels, for a head that takes them; its own by default
         """
         streams = self._streams(obs, noise, fractions)
-        return dueling_combination(*streams.tensor_split([1], dim=1)) if self.dueling else streams
+        return (
+            dueling_combination(*streams.split_with_sizes([1, streams.shape[1] - 1], dim=1))
+            if self.dueling
+            else streams
+        )
 
     def scores(self, obs: PyTorchObs, noise: Tensor | None = None, cvar_alpha: float = 1.0) -> Tensor:
         """Each action's CVaR, (batch, actions), give or take a constant for each observation."""

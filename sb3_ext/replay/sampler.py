@@ -81,9 +81,8 @@ class Sampler:
     ) -> PrioritizedReplayBufferSamples:
         """:param uniforms: (priorities.n_uniforms, batch), in [0, 1)"""
         storage, capacity = self.storage, self.priorities.capacity
-        size, head = self._cursor.tensor.unbind()
-        gamma, _, beta, _ = self._settings.tensor.unbind()
-        indices, weights = self.priorities.draw(uniforms, size, beta)
+        cursor, settings = self._cursor.tensor, self._settings.tensor
+        indices, weights = self.priorities.draw(uniforms, size=cursor[0], beta=settings[2])
 
         window = window_indices(indices, n_steps, storage.n_envs, capacity) if n_steps > 1 else indices.unsqueeze(1)
         rewards = storage.read("rewards", window)
@@ -91,6 +90,7 @@ class Sampler:
             rewards = scale_rewards(rewards)
         last, discounts = indices, None
         if n_steps > 1:
+            head, gamma = cursor[1], settings[0]
             is_newest = (head - 1 - window) % capacity < storage.n_envs
             rewards, lengths = n_step_return(rewards, storage.read("dones", window).bool() | is_newest, gamma)
             last, discounts = window.gather(1, lengths - 1).squeeze(1), gamma**lengths

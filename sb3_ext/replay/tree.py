@@ -68,7 +68,10 @@ class SumTree:
         sums = self.levels[-1].cumsum(dim=0)
         indices = th.searchsorted(sums, shares[0] * sums[-1])
         for level, share in zip(self.levels[-2::-1], shares[1:], strict=False):
-            # A GPU's parallel sums may round one step past the last child.
-            sums = self._rows(level, indices.view(-1).clamp(max=level.shape[0] // self.fan_out - 1)).cumsum(dim=1)
+            rows = indices.view(-1)
+            if not level.is_cpu:
+                # A GPU's parallel sums may round one step past the last child.
+                rows = rows.clamp(max=level.shape[0] // self.fan_out - 1)
+            sums = self._rows(level, rows).cumsum(dim=1)
             indices = th.searchsorted(sums, share * sums[:, -1:]).add(indices, alpha=self.fan_out)
         return indices.view(-1)
