@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sb3_ext.observations import space_parts
+
 
 def require_choice(name: str, value: Any, choices: Collection[Any]) -> None:
     if value not in tuple(choices):
@@ -32,8 +34,7 @@ def require_number(
 
 def require_zero_based(observation_space: spaces.Space) -> None:
     """Refuse discrete observations that SB3's one-hot encoding would get wrong."""
-    parts = observation_space.values() if isinstance(observation_space, spaces.Dict) else [observation_space]
-    if any(np.any(getattr(part, "start", 0)) for part in parts):
+    if any(np.any(getattr(part, "start", 0)) for part in space_parts(observation_space)):
         raise ValueError(
             f"SB3 one-hot encodes from 0, but the observations are {observation_space}; "
             "shift them with gymnasium.wrappers.TransformObservation"

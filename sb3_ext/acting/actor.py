@@ -8,8 +8,7 @@ import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_ext.acceleration import Plan, Staged, accelerate, no_autograd
-
-Observation = np.ndarray | dict[str, np.ndarray]
+from sb3_ext.observations import Observation
 
 
 class Actor:

@@ -12,8 +12,8 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import MaybeCallback, PolicyPredictor
 from stable_baselines3.common.vec_env import VecTransposeImage
 
-from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_choice
+from sb3_ext.observations import Observation
 from sb3_ext.off_policy import ReplayAlgorithm
 
 

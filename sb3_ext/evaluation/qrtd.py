@@ -12,11 +12,11 @@ from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor, Sched
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
-from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_integer, require_number
 from sb3_ext.evaluation.following import AgentFollower
 from sb3_ext.evaluation.policies import QRTD_POLICIES, CnnPolicy, MlpPolicy
 from sb3_ext.evaluation.scale import ReturnSize
+from sb3_ext.observations import Observation, space_parts
 from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import Objective
 from sb3_ext.persistence.files import File
@@ -29,10 +29,6 @@ _LEARNING_RATES = {"table": 1e-2, "network": 2e-3, "images": 2.5e-4}
 _STEPS_PER_UPDATE = 4
 _ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
 _CONTROL_SWITCHES = ("head", "head_kwargs", "dueling", "noisy_std", "cvar_alpha")
-
-
-def _parts(space: spaces.Space) -> list[spaces.Space]:
-    return list(space.spaces.values()) if isinstance(space, spaces.Dict) else [space]
 
 
 class QRTD(AgentFollower):
@@ -150,7 +146,7 @@ class QRTD(AgentFollower):
 
     def _default_learning_rate(self) -> Schedule:
         """At κ = 0 the loss pulls as hard near its minimum as far from it, so only a falling rate lets it settle."""
-        parts = _parts(self.observation_space)
+        parts = space_parts(self.observation_space)
         if any(is_image_space(part, normalized_image=True) for part in parts):
             kind = "images"
         else:

@@ -7,8 +7,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
-from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_choice
+from sb3_ext.observations import Observation
 from sb3_ext.plots.axes import new_axes, plain
 from sb3_ext.plots.runs import series
 

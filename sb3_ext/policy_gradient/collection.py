@@ -15,8 +15,8 @@ from stable_baselines3.common.type_aliases import MaybeCallback, TensorDict
 from stable_baselines3.common.vec_env import VecEnv
 from torch.utils._pytree import tree_leaves
 
-from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_choice, require_finite
+from sb3_ext.observations import Observation
 from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer
 from sb3_ext.policy_gradient.policies import acts_as_built

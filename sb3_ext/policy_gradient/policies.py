@@ -22,8 +22,8 @@ from torch.utils._pytree import tree_leaves, tree_map
 from sb3_ext.acceleration import capture_safe
 from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.acting import overrides
-from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_choice, require_number
+from sb3_ext.observations import Observation
 from sb3_ext.persistence import atomic_write
 from sb3_ext.policy_gradient.baselines import ValueHead
 from sb3_ext.policy_gradient.distributions import Choices, make_choices

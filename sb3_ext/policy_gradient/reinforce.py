@@ -23,8 +23,8 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from sb3_ext.acceleration import MODES
-from sb3_ext.acting.actor import Observation
 from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number, require_zero_based
+from sb3_ext.observations import Observation, space_parts
 from sb3_ext.policy_gradient.baselines import RunningMean, ValueHead
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer, EpisodeSamples
 from sb3_ext.policy_gradient.collection import EpisodeCollector
@@ -173,8 +173,7 @@ class REINFORCE(EpisodeCollector):
         if self.gamma is None:
             self.gamma = 0.99 if self._episodic else 1.0
         if self.learning_rate is None:
-            space = self.observation_space
-            parts = space.values() if isinstance(space, spaces.Dict) else [space]
+            parts = space_parts(self.observation_space)
             images = any(is_image_space(part, normalized_image=True) for part in parts)
             rate = DEFAULT_IMAGE_LEARNING_RATE if images else DEFAULT_LEARNING_RATE
             self.learning_rate = LinearSchedule(rate, rate / 10, 1.0)

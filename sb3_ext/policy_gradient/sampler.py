@@ -6,12 +6,11 @@ from gymnasium import spaces
 from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
-from torch.utils._pytree import tree_map
 
 from sb3_ext.acceleration import Plan, capture_obstacle, has_hooks, make_plan
 from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.acting import Actor
-from sb3_ext.acting.actor import Observation
+from sb3_ext.observations import Observation
 from sb3_ext.policy_gradient.policies import ScorePolicy, acts_as_built
 from sb3_ext.policy_gradient.scores import actor_parameters
 
@@ -64,7 +63,7 @@ class ActionSampler:
             return policy(obs)[0]
 
         noise, masks = self._other_inputs(np.random.default_rng(0))
-        examples = [tree_map(single_precision, obs), None if noise is None else single_precision(noise), masks]
+        examples = [single_precision(obs), None if noise is None else single_precision(noise), masks]
         function = forward if self._ours is None else self._ours.act
         self._actor = Actor(function, examples, plan, policy.device, list(policy.parameters()))
 

@@ -14,14 +14,13 @@ from stable_baselines3.common.utils import polyak_update
 from torch.utils._pytree import tree_leaves
 
 from sb3_ext.acting import Actor, as_masks, overrides
+from sb3_ext.observations import Observation
 from sb3_ext.off_policy.update import Objective
 from sb3_ext.q_learning.configuration import QLearningConfiguration
 from sb3_ext.q_learning.exploration import epsilon_greedy
 from sb3_ext.q_learning.loss import QLearningLoss
 from sb3_ext.q_learning.munchausen import Munchausen
 from sb3_ext.q_learning.policies import ActionValuePolicy
-
-Observation = np.ndarray | dict[str, np.ndarray]
 
 # However often the target network is copied, a head gets this many updates between two reviews.
 UPDATES_PER_REVIEW = 100

@@ -6,6 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_ext.nn.encoders import CombinedGridExtractor, GridCNN, is_small_image
+from sb3_ext.observations import space_parts
 from sb3_ext.off_policy.schedule import PerCallSchedule
 
 VECTORS: dict[str, Any] = {
@@ -40,8 +41,7 @@ def for_vectors(first_learning_rate: float, target_update_interval: int) -> dict
 
 
 def defaults_for(space: spaces.Space, vectors: dict[str, Any]) -> dict[str, Any]:
-    parts = space.spaces.values() if isinstance(space, spaces.Dict) else [space]
-    return dict(IMAGES if any(map(_is_image, parts)) else vectors)
+    return dict(IMAGES if any(map(_is_image, space_parts(space))) else vectors)
 
 
 def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:

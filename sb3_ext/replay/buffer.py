@@ -15,12 +15,13 @@ from torch.utils._pytree import tree_map_only
 
 from sb3_ext.acceleration.staging import upload
 from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
+from sb3_ext.observations import Observation
 from sb3_ext.persistence.files import FORMAT_VERSION, require_known_format
 from sb3_ext.replay.chunks import chunked
 from sb3_ext.replay.memory import HOST, require_room
 from sb3_ext.replay.priorities import PRIORITY_MODES
 from sb3_ext.replay.sampler import PrioritizedReplayBufferSamples, Sampler
-from sb3_ext.replay.storage import Name, Observation, Storage
+from sb3_ext.replay.storage import Name, Storage
 
 # So many rounds of adding and sampling without one update mean that the agent does not know about priorities.
 _ROUNDS_BEFORE_WARNING = 5

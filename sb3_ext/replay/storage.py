@@ -10,11 +10,11 @@ from stable_baselines3.common.preprocessing import get_obs_shape
 from stable_baselines3.common.type_aliases import PyTorchObs
 
 from sb3_ext.acceleration.staging import Staged
+from sb3_ext.observations import Observation
 from sb3_ext.replay.chunks import chunked
 from sb3_ext.replay.frames import MIN_FRAME_BYTES, FramePool
 from sb3_ext.replay.memory import HOST, free_bytes
 
-Observation = np.ndarray | dict[str, np.ndarray]
 #: A table's name. For observations: (``"observations"`` or ``"next_observations"``, the Dict's key or None).
 Name = str | tuple[str, str | None]
 JUMP_PENALTY = 3
