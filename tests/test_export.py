@@ -25,6 +25,7 @@ def test_onnxruntime_gives_the_models_own_answers_for_any_batch_size(name, tmp_p
     export_onnx(model, tmp_path / "policy")
     assert not has_changed(model, before)
     session = onnxruntime.InferenceSession(tmp_path / "policy.onnx")
+    model.observation_space.seed(0)
     for size in (1, 9):
         samples = [model.observation_space.sample() for _ in range(size)]
         is_dict = isinstance(samples[0], dict)
@@ -34,4 +35,6 @@ def test_onnxruntime_gives_the_models_own_answers_for_any_batch_size(name, tmp_p
         actions, *q_values = session.run(None, obs if is_dict else {"observation": obs})
         np.testing.assert_allclose(actions, model.predict(obs, deterministic=True)[0], atol=1e-4)
         if not isinstance(model, REINFORCE):
-            np.testing.assert_allclose(q_values[0], model.q_values(obs), rtol=1e-4, atol=1e-5)
+            # Rounding errors go with the largest terms of a sum, not with its result.
+            expected = model.q_values(obs)
+            np.testing.assert_allclose(q_values[0], expected, atol=1e-5 * max(np.abs(expected).max(), 1))

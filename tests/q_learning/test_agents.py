@@ -49,6 +49,7 @@ SPACES = [
 @every_agent
 @pytest.mark.parametrize(("policy", "space"), SPACES)
 def test_every_kind_of_observation_trains_and_survives_saving(agent, policy, space, tmp_path, device):
+    space.seed(0)
     model = small(agent, make_vec_env(Noise, 2, env_kwargs={"observation_space": space}), policy, device=device)
     before = weights(model)
     model.learn(40).save(tmp_path / "model")
