@@ -12,6 +12,7 @@ from stable_baselines3.common.noise import ActionNoise
 from stable_baselines3.common.type_aliases import MaybeCallback, PolicyPredictor
 from stable_baselines3.common.vec_env import VecTransposeImage
 
+from sb3_ext.acting.masks import option_counts
 from sb3_ext.arguments import require_choice
 from sb3_ext.observations import Observation
 from sb3_ext.off_policy import ReplayAlgorithm
@@ -112,12 +113,8 @@ class AgentFollower(ReplayAlgorithm):
         return "action_masks" in inspect.signature(self._required_agent().predict).parameters
 
     def _mask_width(self) -> int | None:
-        space = self.action_space
-        if not self._agent_takes_masks() or isinstance(space, spaces.Box):
-            return None
-        if isinstance(space, spaces.MultiBinary):
-            return 2 * int(np.prod(space.shape))
-        return int(space.nvec.sum() if isinstance(space, spaces.MultiDiscrete) else space.n)  # type: ignore[attr-defined]
+        counts = option_counts(self.action_space)
+        return sum(counts) if counts and self._agent_takes_masks() else None
 
     def _start_masking(self, use_masking: bool | None) -> None:
         if use_masking and not self._agent_takes_masks():
@@ -167,7 +164,15 @@ class AgentFollower(ReplayAlgorithm):
         deterministic: bool = False,
         **kwargs: Any,
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
-        """The agent's own ``predict``, so that ``evaluate_policy`` and ``EvalCallback`` score the agent."""
+        """The agent's own ``predict``, so that ``evaluate_policy`` and ``EvalCallback`` score the agent.
+
+        :param observation: one observation or a batch
+        :param state: a recurrent agent's
+        :param episode_start: true where a recurrent agent's state is to be reset
+        :param deterministic: passed to the agent, whatever QRTD was constructed with
+        :param kwargs: passed to the agent, such as ``action_masks``
+        :return: the agent's actions and next state
+        """
         observation = channels_last(observation, self._transposer_to_undo())
         return self._required_agent().predict(
             observation, state=state, episode_start=episode_start, deterministic=deterministic, **kwargs

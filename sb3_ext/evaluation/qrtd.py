@@ -1,5 +1,6 @@
 """Quantile regression temporal-difference learning (Dabney et al. 2018)."""
 
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
 
 from sb3_ext.arguments import require_integer, require_number
+from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.evaluation.following import AgentFollower
 from sb3_ext.evaluation.policies import QRTD_POLICIES, CnnPolicy, MlpPolicy
 from sb3_ext.evaluation.scale import ReturnSize
@@ -31,6 +33,12 @@ _ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spa
 _CONTROL_SWITCHES = ("head", "head_kwargs", "dueling", "noisy_std", "cvar_alpha")
 
 
+@lru_cache(maxsize=64)
+def _cvar_weights(n: int, alpha: float) -> np.ndarray:
+    """(n,): the CVaR is linear in ascending quantiles, so each one's weight is the CVaR of a unit vector."""
+    return Distribution(th.eye(n), th.full((n,), 1 / n)).cvar(alpha).numpy()
+
+
 class QRTD(AgentFollower):
     """Learns the distribution of a fixed agent's discounted return from each state, as equally likely quantiles.
 
@@ -46,19 +54,21 @@ class QRTD(AgentFollower):
     :param batch_size: transitions in an update, drawn uniformly
     :param tau: the share of the online network in each update of the target network
     :param gamma: the discount of the return, whatever the agent was trained with
-    :param train_freq: as in SB3; by default there is one update for every 4 env steps, with any number of envs
-    :param gradient_steps: as in SB3
+    :param train_freq: vector steps, or ``(n, "episode")``, between rounds of updates. By default there is one
+        update for every 4 env steps, with any number of envs.
+    :param gradient_steps: updates in a round; -1 means one for each env step collected
     :param n_steps: the longest window of rewards in a target. The agent is fixed, so a window adds no bias.
     :param target_update_interval: env steps between updates of the target network
     :param kappa: the Huber threshold, in units of reward. Only 0 converges to the true quantiles.
     :param max_grad_norm: the bound on the gradient's norm, or None for none
-    :param stats_window_size: as in SB3
-    :param tensorboard_log: as in SB3
+    :param stats_window_size: the number of episodes that logged means are taken over
+    :param tensorboard_log: where to write TensorBoard logs, or None
     :param policy_kwargs: ``n_quantiles`` (32 by default) and SB3's. ``net_arch=[]`` on Discrete states is a table.
-    :param verbose: as in SB3
-    :param seed: as in SB3
-    :param device: as in SB3
+    :param verbose: 0 for no output, 1 for information, 2 for debug messages
+    :param seed: for the pseudo random generators
+    :param device: the device to run on; ``"auto"`` takes a GPU if there is one
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
+    :param _init_setup_model: whether to build the network at once
     """
 
     algorithm_name = "QRTD"
@@ -188,7 +198,11 @@ class QRTD(AgentFollower):
         self._return_size.add(reward, terminated, self.gamma)
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
-        """As for the Q-learning agents. A model that has seen no reward takes the size of returns from the buffer."""
+        """As for the Q-learning agents. A model that has seen no reward takes the size of returns from the buffer.
+
+        :param path: a file from ``save_replay_buffer``, collected with the same agent
+        :param truncate_last_traj: as for the Q-learning agents
+        """
         super().load_replay_buffer(path, truncate_last_traj)
         buffer = self.replay_buffer
         assert buffer is not None
@@ -212,6 +226,11 @@ class QRTD(AgentFollower):
         return (self.kappa,)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take gradient steps on the quantile regression loss.
+
+        :param gradient_steps: how many
+        :param batch_size: transitions in each
+        """
         if self._return_size.largest > self._scale_in_use:
             self._scale_in_use = self._return_size.largest
             self.policy.grow_scale(self._scale_in_use)
@@ -228,28 +247,47 @@ class QRTD(AgentFollower):
 
     # Questions to a trained model
 
-    def _ask(self, observation: Observation, alpha: float | None) -> np.ndarray:
+    def _unsorted_quantiles(self, observation: Observation) -> np.ndarray:
         obs, vectorized = self.policy.prepare(observation)
         with th.no_grad():
-            returns = self.policy.returns(obs)
-            answer = (returns.values if alpha is None else returns.cvar(alpha)).cpu().numpy()
-        return answer if vectorized else answer[0]
+            quantiles = self.policy.returns(obs).values.cpu().numpy()
+        return quantiles if vectorized else quantiles[0]
 
     def quantiles(self, observation: Observation) -> np.ndarray:
-        """The return's quantiles at the levels (i + ½) / n, in ascending order: (n,), or (batch, n) for a batch."""
-        return self._ask(observation, None)
+        """The return's quantiles at the levels (i + ½) / n.
+
+        :param observation: one observation or a batch
+        :return: ([batch,] n), in ascending order
+        """
+        # NumPy sorts short rows several times faster than torch, which also tracks the indices.
+        return np.sort(self._unsorted_quantiles(observation))
 
     def value(self, observation: Observation) -> np.ndarray:
-        """The expected return, as the mean of the quantiles: a scalar, or (batch,) for a batch."""
-        return self._ask(observation, 1.0)
+        """The expected return, as the mean of the quantiles.
+
+        :param observation: one observation or a batch
+        :return: a scalar, or (batch,)
+        """
+        quantiles = self._unsorted_quantiles(observation)
+        return quantiles @ _cvar_weights(quantiles.shape[-1], 1.0)
 
     def cvar(self, observation: Observation, alpha: float) -> np.ndarray:
-        """The mean of the worst share ``alpha`` of the returns: a scalar, or (batch,) for a batch."""
+        """The mean of the worst returns.
+
+        :param observation: one observation or a batch
+        :param alpha: their share, in (0, 1]
+        :return: a scalar, or (batch,)
+        """
         require_number("alpha", alpha, 0, 1, above_low=True)
-        return self._ask(observation, alpha)
+        quantiles = self.quantiles(observation)
+        return quantiles @ _cvar_weights(quantiles.shape[-1], alpha)
 
     def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
-        """The quantiles and their probabilities, both ([batch,] n), as the Q-learning agents give for each action."""
+        """The return's distribution, as the Q-learning agents give it for each action.
+
+        :param observation: one observation or a batch
+        :return: the quantiles and their probabilities, both ([batch,] n)
+        """
         values = self.quantiles(observation)
         return values, np.full_like(values, 1 / values.shape[-1])
 

@@ -7,20 +7,20 @@ from typing import Any, TypeVar
 import numpy as np
 import psutil
 import torch as th
-from gymnasium import spaces
-from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
-from stable_baselines3.common.type_aliases import MaybeCallback, TensorDict
+from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TensorDict
 from stable_baselines3.common.vec_env import VecEnv
 from torch.utils._pytree import tree_leaves
 
-from sb3_ext.arguments import require_choice, require_finite
+from sb3_ext.acting.masks import decide_masking, option_counts
+from sb3_ext.acting.single_env import vectorized
+from sb3_ext.arguments import require_finite
 from sb3_ext.observations import Observation
 from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer
-from sb3_ext.policy_gradient.policies import acts_as_built
-from sb3_ext.policy_gradient.sampler import ActionSampler, acting_plan, expected_calls
+from sb3_ext.policy_gradient.sampler import START_UP, ActionSampler, acting_plan
+from sb3_ext.policy_gradient.score_policy import acts_as_built
 
 SelfCollector = TypeVar("SelfCollector", bound="EpisodeCollector")
 
@@ -45,9 +45,10 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
 
     _default_n_episodes = 1.0
     _use_masking = False
-    # Vector steps since the model was built or loaded, and what ``acting_plan`` is told for the present run.
+    # Vector steps since the model was built or loaded.
     _n_acting_calls = 0
-    _planned_acting_calls = 0
+    # Saved, so that a resumed run takes the path that it began on.
+    _is_long_run = False
     # True from a rollout's start until it is handed to ``train``. Only then is the buffer saved with the model.
     _rollout_open = False
     _step_in_hand: tuple | None = None
@@ -67,12 +68,16 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         """The number of episodes that an update needs."""
 
     @abstractmethod
-    def _check_settings(self) -> None:
-        """Refuse settings that cannot be honoured. A user may change attributes between runs."""
+    def _settle_arguments(self) -> None:
+        """Fill in defaults, and refuse what cannot be honoured. A user may change attributes between runs."""
 
     @abstractmethod
     def _compute_advantages(self) -> None:
         """Fill in the closed buffer's ``returns``, ``values`` and ``advantages``, and change nothing else."""
+
+    @staticmethod
+    def _wrap_env(env: GymEnv, verbose: int = 0, monitor_wrapper: bool = True) -> VecEnv:
+        return OnPolicyAlgorithm._wrap_env(vectorized(env, monitor_wrapper), verbose, monitor_wrapper)
 
     def _setup_buffer(self) -> None:
         """Keep a loaded open rollout if it can carry on; otherwise start with none."""
@@ -103,8 +108,9 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         :param progress_bar: Whether to show one
         :param use_masking: Whether to obey the env's ``action_masks()``. By default they are obeyed if it has them,
             and ``resume`` does as the interrupted run did
+        :return: The model
         """
-        self._check_settings()
+        self._settle_arguments()
         self._return_to_env()
         if self.env is not None:
             self._choose_masking(self.env, use_masking)
@@ -114,9 +120,8 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         elif self._rollout_open and self._last_obs is None:
             buffer.cut_open_episodes()
         if not self._resuming:
-            planned = expected_calls(int(total_timesteps) // self.n_envs, self._n_acting_calls)
-            # A start-up that has been paid for is not given up.
-            self._planned_acting_calls = max(planned, 0 if self._sampler is None else self._planned_acting_calls)
+            budgeted = total_timesteps // self.n_envs
+            self._is_long_run = START_UP.pays(self.device, budgeted, self._n_acting_calls, self._is_long_run)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -144,15 +149,8 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         return self
 
     def _choose_masking(self, env: VecEnv, use_masking: bool | None) -> None:
-        require_choice("use_masking", use_masking, (None, True, False))
-        possible = not isinstance(self.action_space, spaces.Box) and is_masking_supported(env)
-        if use_masking is None:
-            use_masking = self._use_masking if self._resuming else possible
-        if use_masking and not possible:
-            raise ValueError(
-                "use_masking (True) needs discrete actions and an env with action_masks(); "
-                "wrap it in sb3-contrib's ActionMasker, or pass use_masking=False"
-            )
+        resumed = self._use_masking if self._resuming else None
+        use_masking = decide_masking(use_masking, env, usable=bool(option_counts(self.action_space)), resumed=resumed)
         if use_masking and not acts_as_built(self.policy):
             raise ValueError(
                 f"The env has action masks, but {type(self.policy).__name__} draws its actions itself; "
@@ -175,7 +173,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         return self.max_episode_steps or min(DEFAULT_MAX_EPISODE_STEPS, affordable)
 
     def _current_sampler(self, env: VecEnv, obs: Observation) -> ActionSampler:
-        plan = acting_plan(self.accelerate, self.policy, self._planned_acting_calls)
+        plan = acting_plan(self.accelerate, self.policy, self._is_long_run)
         if self._sampler is None or self._sampler.settings != (self.policy, env, self._use_masking, plan):
             if self.verbose >= 1:
                 print(plan)
@@ -280,7 +278,13 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
     def set_parameters(
         self, load_path_or_dict: str | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        """As in SB3. Outside ``learn`` it also drops an open rollout, which the old weights collected."""
+        """As in SB3. Outside ``learn`` it also drops an open rollout, which the old weights collected.
+
+        :param load_path_or_dict: A saved model, or what ``get_parameters`` returned. Both include the running
+            means, such as the constant baseline and the average reward
+        :param exact_match: Whether everything is replaced; if not, what is left out stays as it is
+        :param device: Where a file's tensors are loaded
+        """
         super().set_parameters(load_path_or_dict, exact_match, device)
         if not self._learning and not self._awaiting_weights:
             self._rollout_open = False

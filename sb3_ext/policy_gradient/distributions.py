@@ -14,7 +14,7 @@ from stable_baselines3.common.distributions import (
     MultiCategoricalDistribution,
 )
 
-from sb3_ext.acting import as_masks
+from sb3_ext.acting.masks import as_masks, option_counts
 
 # Finite, so that a forbidden action's 0 · log 0 in the entropy has a gradient.
 _FORBIDDEN = -1e9
@@ -55,18 +55,20 @@ class DiscreteChoice(Choices, CategoricalDistribution):
 
     def __init__(self, space: spaces.Discrete) -> None:
         super().__init__(int(space.n))
-        self.sizes = [int(space.n)]
+        self.sizes = option_counts(space)
         self.start = int(space.start)
 
-    def choose(self, logits: th.Tensor) -> th.Tensor:
-        index = logits.argmax(dim=1)
+    def _shifted(self, index: th.Tensor) -> th.Tensor:
         return index + self.start if self.start else index
 
+    def choose(self, logits: th.Tensor) -> th.Tensor:
+        return self._shifted(logits.argmax(dim=1))
+
     def sample(self) -> th.Tensor:
-        return super().sample() + self.start
+        return self._shifted(super().sample())
 
     def mode(self) -> th.Tensor:
-        return super().mode() + self.start
+        return self._shifted(super().mode())
 
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
         return super().log_prob(actions.flatten() - self.start)
@@ -76,7 +78,7 @@ class MultiDiscreteChoices(Choices, MultiCategoricalDistribution):
     """A softmax for each dimension, over that dimension's own range."""
 
     def __init__(self, space: spaces.MultiDiscrete) -> None:
-        self.sizes = space.nvec.tolist()
+        self.sizes = option_counts(space)
         self.starts = space.start.tolist()
         super().__init__(self.sizes)
 
@@ -101,7 +103,7 @@ class BinaryChoices(Choices, BernoulliDistribution):
 
     def __init__(self, space: spaces.MultiBinary) -> None:
         super().__init__(space.shape[0])
-        self.sizes = [2] * space.shape[0]
+        self.sizes = option_counts(space)
 
     def mask(self, logits: th.Tensor, masks: th.Tensor) -> th.Tensor:
         return th.where(masks[:, 0::2], super().mask(logits, masks[:, 1::2]), -_FORBIDDEN)

@@ -9,27 +9,23 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.acceleration import Plan, capture_obstacle, has_hooks, make_plan
 from sb3_ext.acceleration.staging import single_precision
+from sb3_ext.acceleration.start_up import TOO_SHORT, StartUp
 from sb3_ext.acting import Actor
 from sb3_ext.observations import Observation
-from sb3_ext.policy_gradient.policies import ScorePolicy, acts_as_built
+from sb3_ext.policy_gradient.score_policy import acts_as_built
 from sb3_ext.policy_gradient.scores import actor_parameters
 
 # Compiling takes seconds and saves microseconds a call. Capturing a CUDA graph takes milliseconds.
-_CALLS_TO_REPAY = {"cpu": 600_000, "cuda": 1_000}
+START_UP = StartUp({"cpu": 600_000, "cuda": 1_000}, weight_of_done=1 / 3)
 # Compiling removes the overhead of calls, which is little beside the arithmetic of a larger network.
 _MAX_COMPILED_WEIGHTS = 200_000
 
 
-def expected_calls(budgeted: int, done: int) -> int:
-    """The vector steps to plan for. Many short runs suggest more to come, but they promise none, so they count less."""
-    return budgeted + done // 3
-
-
-def acting_plan(mode: str, policy: ActorCriticPolicy, n_calls: int) -> Plan:
+def acting_plan(mode: str, policy: ActorCriticPolicy, is_long_run: bool) -> Plan:
     """The path to act on.
 
     :param mode: the ``accelerate`` argument
-    :param n_calls: from ``expected_calls``
+    :param is_long_run: from ``START_UP.pays``
     """
     obstacle = None
     if not acts_as_built(policy):
@@ -39,8 +35,8 @@ def acting_plan(mode: str, policy: ActorCriticPolicy, n_calls: int) -> Plan:
     doubt = capture_obstacle(policy)
     if policy.device.type == "cpu" and sum(map(th.numel, actor_parameters(policy).values())) > _MAX_COMPILED_WEIGHTS:
         doubt = "the network is too large for compiling to pay"
-    if n_calls < _CALLS_TO_REPAY.get(policy.device.type, 0):
-        doubt = "the run is too short to repay the start-up"
+    if not is_long_run:
+        doubt = TOO_SHORT
     return make_plan(mode, policy.device, obstacle=obstacle, doubt=doubt)
 
 
@@ -55,7 +51,7 @@ class ActionSampler:
     def __init__(self, policy: ActorCriticPolicy, env: VecEnv, obs: Observation, masked: bool, plan: Plan) -> None:
         self.settings = (policy, env, masked, plan)
         self._env, self._masked = env, masked
-        self._ours = policy if isinstance(policy, ScorePolicy) and acts_as_built(policy) else None
+        self._ours = policy if acts_as_built(policy) else None
         self._shape = (env.num_envs, *(policy.action_space.shape or ()))
         self._box = policy.action_space if isinstance(policy.action_space, spaces.Box) else None
 
@@ -65,7 +61,8 @@ class ActionSampler:
         noise, masks = self._other_inputs(np.random.default_rng(0))
         examples = [single_precision(obs), None if noise is None else single_precision(noise), masks]
         function = forward if self._ours is None else self._ours.act
-        self._actor = Actor(function, examples, plan, policy.device, list(policy.parameters()))
+        stateless = self._ours is not None and capture_obstacle(policy) is None and not has_hooks(policy)
+        self._actor = Actor(function, examples, plan, policy.device, list(policy.parameters()), stateless)
 
     def __reduce__(self) -> tuple:
         # A copy would still act with the original's weights. A copied model gets None, and builds its own.

@@ -171,7 +171,7 @@ def test_the_agent_acts_from_the_first_step_and_is_asked_as_by_evaluate_policy()
     ],
 )
 def test_any_agent_is_evaluated_and_left_unchanged(algorithm, policy, env):
-    agent = algorithm(policy, env, device="cpu")
+    agent = algorithm(policy, env, seed=0, device="cpu")
     model = evaluator(make_vec_env(env, 2), agent)
     agent_before, before = weights(agent), weights(model)
     model.learn(60)
@@ -185,7 +185,7 @@ def test_any_agent_is_evaluated_and_left_unchanged(algorithm, policy, env):
 )
 def test_an_agent_that_takes_masks_gets_the_envs(make_env):
     env = make_env([4, 4] if make_env is InvalidActionEnvMultiDiscrete else 4, n_invalid_actions=2)
-    agent, given = MaskablePPO("MlpPolicy", env, device="cpu"), []
+    agent, given = MaskablePPO("MlpPolicy", env, seed=0, device="cpu"), []
     predict = agent.predict
 
     def spy(observation, state, episode_start, deterministic, action_masks=None):
@@ -235,7 +235,9 @@ def test_an_agent_that_changes_its_observation_in_place_does_not_change_the_repl
 
 def test_an_sb3_agent_on_images_is_accepted():
     env = Noise(image_space(36, 40, 3))
-    assert evaluator(env, PPO("CnnPolicy", env, n_steps=64, device="cpu"), "CnnPolicy").learn(24)._n_updates == 1
+    assert (
+        evaluator(env, PPO("CnnPolicy", env, n_steps=64, seed=0, device="cpu"), "CnnPolicy").learn(24)._n_updates == 1
+    )
 
 
 def test_predict_is_the_agents():
@@ -260,7 +262,7 @@ def test_vec_normalize_must_be_frozen_and_then_returns_are_in_the_envs_units():
     assert observation[0, 1] == pytest.approx(3)
     assert model.value(observation[0]) == pytest.approx(1, abs=0.05)
     with pytest.warns(UserWarning, match="trained under VecNormalize"):
-        evaluator(Counter(), PPO("MlpPolicy", env, device="cpu")).learn(4)
+        evaluator(Counter(), PPO("MlpPolicy", env, seed=0, device="cpu")).learn(4)
 
 
 # Files
@@ -282,7 +284,7 @@ def test_the_agent_is_not_saved_and_is_given_back_to_load(tmp_path):
 
 
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
-    agent = RecurrentPPO("MlpLstmPolicy", Ring(), policy_kwargs={"lstm_hidden_size": 4}, device="cpu")
+    agent = RecurrentPPO("MlpLstmPolicy", Ring(), policy_kwargs={"lstm_hidden_size": 4}, seed=0, device="cpu")
     whole = evaluator(Ring(), agent).learn(120)
     broken = evaluator(Ring(), agent).learn(120, At(53))
     broken.save(tmp_path / "model")
@@ -355,3 +357,21 @@ def test_an_answer_that_is_not_a_batch_and_a_state_is_refused(answer):
 def test_a_cvar_level_outside_its_range_is_refused(alpha):
     with pytest.raises(ValueError, match=r"alpha .* \(0, 1\]"):
         evaluator(Ring()).cvar(0, alpha)
+
+
+@pytest.mark.parametrize(
+    ("space", "good", "bad"),
+    [
+        (spaces.Discrete(4), 3, 4),
+        (spaces.Discrete(4), np.array([0, 3]), np.array([0, -1])),
+        (spaces.Discrete(4), np.array([1.0]), np.array([1.5])),
+        (spaces.MultiDiscrete([2, 5]), np.array([1, 4]), np.array([2, 0])),
+        (spaces.Dict(cell=spaces.Discrete(2)), {"cell": 1}, {"cell": 2}),
+    ],
+)
+def test_a_discrete_state_that_the_space_lacks_is_refused(space, good, bad):
+    model = evaluator(Noise(space), policy="MultiInputPolicy" if isinstance(space, spaces.Dict) else "MlpPolicy")
+    for ask in (model.quantiles, model.value, partial(model.cvar, alpha=0.5), model.return_distribution):
+        ask(good)
+        with pytest.raises(ValueError, match=r"observation .*contains .* outside (Multi)?Discrete"):
+            ask(bad)

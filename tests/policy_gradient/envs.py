@@ -114,6 +114,7 @@ class AnySpaces(gym.Env):
         self.observation_space = observation_space or spaces.Box(-1, 1, (3,))
         self.action_space = action_space or spaces.Discrete(3)
         self.observation_space.seed(0)
+        self.np_random = np.random.default_rng(0)
         self.actions = []
 
     def reset(self, *, seed=None, options=None):

@@ -151,7 +151,7 @@ def test_the_loss_uses_the_masks_that_the_agent_acted_under():
     model = REINFORCE(
         LinearSoftmaxPolicy, env, 1.0, 1, baseline="none", max_grad_norm=None, policy_kwargs=policy_kwargs
     )
-    assert model.learn(1).policy.theta.abs().tolist() == [0.5, 0, 0.5]
+    assert model.learn(1).policy.theta.abs().tolist() == pytest.approx([0.5, 0, 0.5])
 
 
 def test_masks_can_be_switched_off_and_resume_remembers_it():

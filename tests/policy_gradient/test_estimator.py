@@ -8,16 +8,17 @@ import pytest
 import torch as th
 from stable_baselines3.common.env_util import make_vec_env
 
-from sb3_ext.policy_gradient import REINFORCE, LinearSoftmaxPolicy, reinforce
+from sb3_ext.policy_gradient import REINFORCE, LinearSoftmaxPolicy, rollout
+from sb3_ext.policy_gradient.baselines import BASELINES, Baseline
 from tests.policy_gradient.envs import AnySpaces, Bandit, Fork, arms, weights
 
-BASELINES = [
-    {"baseline": "none"},
-    {"baseline": 2.5},
-    {"baseline": "constant"},
-    {"baseline": "value"},
-    {"baseline": "constant", "optimal_baseline": True},
-    {"baseline": "value", "optimal_baseline": True},
+EVERY_BASELINE = [
+    *({"baseline": name} for name in (*BASELINES, 2.5)),
+    *(
+        {"baseline": n, "optimal_baseline": True}
+        for n, kind in BASELINES.items()
+        if "optimal_baseline" in kind.arguments
+    ),
 ]
 FORK_THETA = [0.3, -0.2, 0.5, 0.0]
 FORK_TRAJECTORIES = [(0,), (1, 0), (1, 1)]
@@ -52,7 +53,7 @@ def hold_still(model, theta):
     return model.policy.optimizer.register_step_post_hook(undo)
 
 
-@pytest.mark.parametrize("baseline", BASELINES, ids=str)
+@pytest.mark.parametrize("baseline", EVERY_BASELINE, ids=str)
 @pytest.mark.parametrize(("returns", "gamma"), [("reward_to_go", 1.0), ("trajectory", 1.0), ("trajectory", 0.5)])
 def test_the_expected_update_is_the_exact_gradient(returns, gamma, baseline):
     theta = th.tensor(FORK_THETA, requires_grad=True)
@@ -159,7 +160,7 @@ def test_a_rollout_taken_in_pieces_gives_the_same_update(monkeypatch):
         return weights(REINFORCE("MlpPolicy", AnySpaces(), 0.1, 8, seed=0, **settings).learn(60))
 
     whole = update()
-    monkeypatch.setattr(reinforce, "_MAX_STEPS_AT_ONCE", 4)
+    monkeypatch.setattr(rollout, "_MAX_STEPS_AT_ONCE", 4)
     np.testing.assert_allclose(update(), whole, atol=1e-5)
 
 
@@ -167,3 +168,21 @@ def test_a_rollout_taken_in_pieces_gives_the_same_update(monkeypatch):
 def test_the_baseline_is_fitted_whatever_the_unit_of_reward(unit):
     model = REINFORCE("MlpPolicy", Bandit((unit, unit)), 3e-3, n_episodes=4, seed=0).learn(80)
     assert model.rollout_buffer.values[0] == pytest.approx(unit, rel=0.05)
+
+
+def test_a_new_baseline_is_one_class_and_is_used_logged_checked_and_saved(monkeypatch):
+    class MeanOfBest(Baseline):
+        def constant(self):
+            return self.means["best"].value
+
+        def fit(self, rollout, weights):
+            self.means["best"].update(rollout.buffer.returns.max(keepdims=True), n_episodes=1)
+            return {"best": self.constant()}
+
+    monkeypatch.setitem(BASELINES, "best", MeanOfBest)
+    model = REINFORCE("MlpPolicy", Bandit((3.0, 1.0)), n_episodes=50, baseline="best", seed=0).learn(50)
+    assert model.logger.name_to_value["train/best"] == 3
+    model.save(file := io.BytesIO())
+    assert set(REINFORCE.load(file, Bandit((3.0, 1.0))).learn(50).rollout_buffer.advantages) == {0, -2}
+    with pytest.raises(ValueError, match=r"optimal_baseline .* baseline='best'"):
+        REINFORCE("MlpPolicy", Bandit(), baseline="best", optimal_baseline=True)

@@ -2,9 +2,10 @@ import numpy as np
 import pytest
 import torch as th
 
-from sb3_ext.policy_gradient.baselines import RunningMean, ValueHead
+from sb3_ext.policy_gradient.baselines import RunningMean
 from sb3_ext.policy_gradient.losses import baseline_loss, normalized, policy_gradient_loss, total_variance
 from sb3_ext.policy_gradient.returns import differential_returns, reward_to_go, trajectory_returns
+from sb3_ext.policy_gradient.value_head import ValueHead
 
 REWARDS = np.array([1.0, 2, 3, 100, 10])
 ENDS = np.array([False, False, True, False, True])

@@ -131,7 +131,7 @@ def test_the_greedy_action_traces_to_tensor_code_that_gives_env_actions(space):
     trace = th.fx.experimental.proxy_tensor.make_fx
     graph = trace(lambda x: policy._predict(x, True), tracing_mode="fake", _allow_non_fake_inputs=True)(th.zeros(8, 3))
     mode = policy.get_distribution(obs).mode().reshape(8, *space.shape)
-    th.testing.assert_close(graph(obs), mode.clamp(-0.5, 0.5) if isinstance(space, spaces.Box) else mode)
+    th.testing.assert_close(graph(obs).reshape(mode.shape), mode)
 
 
 BOX = spaces.Box(-1, 1, (1,))

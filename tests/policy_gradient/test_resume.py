@@ -15,6 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.acceleration.compiled import has_compiler
 from sb3_ext.persistence.files import read_attributes
 from sb3_ext.policy_gradient import REINFORCE, sampler
+from sb3_ext.policy_gradient.baselines import RunningMean
 from tests.policy_gradient.envs import Bandit, Calls, Counter, LinearQuadratic, Masked, stop_at, weights
 
 needs_compiler = pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
@@ -172,6 +173,55 @@ def test_load_checks_and_applies_new_settings():
         reloaded(model, None, baseline="critic")
 
 
+def test_a_default_gamma_follows_the_returns_and_a_given_one_stays():
+    continuing = reloaded(cartpole(), None, returns="average_reward")
+    assert continuing.gamma == 1
+    assert reloaded(continuing, None, returns="trajectory").gamma == 0.99
+    assert reloaded(cartpole(gamma=0.99), None, returns="average_reward").gamma == 0.99
+    assert reloaded(reloaded(cartpole(), None, gamma=0.99), None, returns="average_reward").gamma == 0.99
+    model = cartpole()
+    model.returns = "average_reward"
+    assert model.learn(1).gamma == 1
+
+
+@pytest.mark.parametrize("through_a_file", [False, True])
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"baseline": "constant", "n_episodes": 2},
+        {"optimal_baseline": True, "n_episodes": 2},
+        {"returns": "average_reward", "n_steps": 6},
+    ],
+    ids=str,
+)
+def test_the_parameters_include_the_running_means(settings, through_a_file):
+    source, other = (REINFORCE("MlpPolicy", Counter(3), 0.01, **settings) for _ in range(2))
+    source.learn(12).save(file := io.BytesIO())
+    other.set_parameters(file if through_a_file else source.get_parameters())
+    assert other.get_parameters()["running_means"] == source.get_parameters()["running_means"]
+    for model in (source, other):
+        model.set_random_seed(1)
+        model.learn(12)
+    np.testing.assert_array_equal(weights(other), weights(source))
+
+
+def test_running_means_survive_a_partial_or_failed_set_parameters_but_not_a_whole_one():
+    model = REINFORCE("MlpPolicy", Bandit((2.0, 2.0)), baseline="constant")
+    untrained = model.get_parameters()
+    model.learn(1).set_parameters({"policy": untrained["policy"]}, exact_match=False)
+    with pytest.raises(ValueError, match="do not match"):
+        model.set_parameters({"running_means": {"constant_baseline": {"total": 7.0, "weight": 1.0}}})
+    assert model.constant_baseline == 2
+    model.set_parameters(untrained)
+    assert model.constant_baseline == 0
+
+
+def test_a_file_with_running_means_as_attributes_keeps_them():
+    model = REINFORCE("MlpPolicy", Bandit(), baseline="constant")
+    model._constant_baseline = RunningMean(6.0, 2.0)
+    assert reloaded(reloaded(model, None), None).constant_baseline == 3
+
+
 def test_another_algorithms_file_is_refused(tmp_path):
     A2C("MlpPolicy", Bandit()).save(tmp_path / "a2c")
     with pytest.raises(ValueError, match="another algorithm"):
@@ -186,7 +236,7 @@ def test_the_compiled_path_takes_the_same_actions_as_the_eager_one():
 
 @needs_compiler
 def test_auto_decides_from_counts_and_keeps_its_decision_on_resume(monkeypatch, capsys):
-    monkeypatch.setitem(sampler._CALLS_TO_REPAY, "cpu", 100)
+    monkeypatch.setitem(sampler.START_UP.calls_to_repay, "cpu", 100)
     model = cartpole(n_episodes=4, verbose=1).learn(150, log_interval=None)
     assert "Running eagerly: the run is too short" in capsys.readouterr().out
     model.learn(180, stop_at(10), log_interval=None)

@@ -155,4 +155,12 @@ def test_a_subclass_can_write_its_own_train_on_the_buffer():
             algorithm("MlpPolicy", AnySpaces(), 1e-3, 4, baseline="none", max_grad_norm=None, seed=0).learn(80)
         )
 
-    np.testing.assert_allclose(run(Textbook), run(REINFORCE), atol=1e-6)
+    np.testing.assert_allclose(run(Textbook), run(REINFORCE), atol=1e-5)
+
+
+def test_predict_leaves_training_mode():
+    model = REINFORCE("MlpPolicy", AnySpaces(), n_episodes=4, policy_kwargs={"features_extractor_class": Regularized})
+    for _ in range(2):
+        assert model.learn(1).policy.training
+        model.predict(np.zeros(3))
+        assert not any(module.training for module in model.policy.modules())

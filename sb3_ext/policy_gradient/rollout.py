@@ -1,0 +1,89 @@
+"""A closed rollout as it goes through the policy's networks: in pieces, which bounds memory."""
+
+import math
+from collections.abc import Callable
+from itertools import pairwise
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import nn
+from torch.utils._pytree import tree_leaves
+
+from sb3_ext.observations import Observation
+from sb3_ext.policy_gradient.buffer import EpisodeBuffer
+from sb3_ext.policy_gradient.score_policy import acts_as_built
+from sb3_ext.policy_gradient.scores import squared_gradient_norms
+
+_MAX_STEPS_AT_ONCE = 2**14
+_MAX_NUMBERS_AT_ONCE = 2**24
+
+
+class Rollout:
+    """What the policy step and the baselines work on.
+
+    :param policy: the one that collected it
+    :param buffer: its steps
+    :param max_grad_norm: the norm that ``descend`` clips gradients to, or None
+    :param rng: the agent's generator, which is saved, so that a fit that draws from it resumes exactly
+    """
+
+    def __init__(
+        self, policy: ActorCriticPolicy, buffer: EpisodeBuffer, max_grad_norm: float | None, rng: np.random.Generator
+    ) -> None:
+        self.policy, self.buffer, self.max_grad_norm, self.rng = policy, buffer, max_grad_norm, rng
+        numbers = spaces.flatdim(buffer.observation_space)
+        self._steps_at_once = max(min(_MAX_STEPS_AT_ONCE, _MAX_NUMBERS_AT_ONCE // numbers), 4)
+
+    def _pieces(self, n_steps: int) -> list[slice]:
+        """Nearly equal ranges of steps: batch norm could not take a last one of a single step."""
+        n_pieces = math.ceil(n_steps / self._steps_at_once)
+        return [slice(*bounds) for bounds in pairwise(n_steps * k // n_pieces for k in range(n_pieces + 1))]
+
+    @th.no_grad()
+    def values(self, observations: Observation) -> np.ndarray:
+        """The value network's outputs for a batch of observations, (batch,)."""
+        pieces = self._pieces(len(tree_leaves(observations)[0]))
+        values = [self.policy.predict_values(self.buffer.tensors(observations, rows)) for rows in pieces]
+        return th.cat(values).flatten().cpu().numpy()
+
+    def evaluate(self, rows: slice) -> tuple[th.Tensor, th.Tensor]:
+        """log π(aₜ|sₜ) and the entropy of π(·|sₜ) for some steps, each (steps,)."""
+        policy, batch = self.policy, self.buffer.samples(rows)
+        if acts_as_built(policy):
+            distribution = policy.get_distribution(batch.observations, batch.action_masks)
+            log_probs, entropy = distribution.log_prob(batch.actions), distribution.entropy()
+        else:
+            actions = batch.actions.flatten() if isinstance(policy.action_space, spaces.Discrete) else batch.actions
+            _, log_probs, entropy = policy.evaluate_actions(batch.observations, actions)
+        return log_probs, -log_probs if entropy is None else entropy
+
+    def squared_score_norms(self, lengths: np.ndarray, coefficients: np.ndarray | None = None) -> np.ndarray:
+        """‖Σₜ cₜ ∇log π(aₜ|sₜ)‖² for each group of consecutive steps.
+
+        :param lengths: (groups,), the number of steps in each
+        :param coefficients: (steps,), c; 1 by default
+        """
+
+        def terms(rows: slice) -> th.Tensor:
+            log_probs = self.evaluate(rows)[0]
+            return log_probs if coefficients is None else self.buffer.tensors(coefficients, rows) * log_probs
+
+        return squared_gradient_norms(self.policy, terms, lengths, self._steps_at_once)
+
+    def descend(self, loss: Callable[[slice], th.Tensor], n_rows: int) -> float:
+        """Take one optimizer step on ``loss`` summed over ``n_rows`` rows. Return the gradient's norm, unclipped."""
+        # An optimizer skips parameters without a gradient, so the policy and the baseline can share one.
+        self.policy.optimizer.zero_grad(set_to_none=True)
+        for rows in self._pieces(n_rows):
+            loss(rows).backward()
+        parameters = [p for group in self.policy.optimizer.param_groups for p in group["params"] if p.grad is not None]
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True)
+        size = norm.item()
+        if not math.isfinite(size):
+            raise ValueError(f"The gradient's norm is {size}; lower learning_rate, or scale rewards with VecNormalize")
+        if self.max_grad_norm is not None and size > self.max_grad_norm:
+            nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
+        self.policy.optimizer.step()
+        return size
