@@ -6,7 +6,14 @@ reads are constants of the accelerated function.
 """
 
 from sb3_ext.acceleration.compiled import is_tracing, no_autograd
-from sb3_ext.acceleration.modules import capture_obstacle, capture_safe, has_hooks, mode_matters
+from sb3_ext.acceleration.modules import (
+    capture_obstacle,
+    capture_safe,
+    has_hooks,
+    is_listed,
+    modal_modules,
+    mode_matters,
+)
 from sb3_ext.acceleration.optimizer import optimizer_obstacle, optimizer_step
 from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
 from sb3_ext.acceleration.staging import Staged, upload
@@ -21,9 +28,11 @@ __all__ = [
     "capture_obstacle",
     "capture_safe",
     "has_hooks",
+    "is_listed",
     "is_small",
     "is_tracing",
     "make_plan",
+    "modal_modules",
     "mode_matters",
     "no_autograd",
     "optimizer_obstacle",

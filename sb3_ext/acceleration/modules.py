@@ -5,15 +5,20 @@ from typing import TypeVar
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor, NatureCNN
 from torch import nn
 
+from sb3_ext.acceleration.plain_forward import has_plain_forward
+
 ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
 
 # Exact types, since a subclass may do anything. None of these looks at ``.training``.
 _SAFE: set[type[nn.Module]] = {
     *(nn.Sequential, nn.ModuleDict, nn.ModuleList, nn.Identity, nn.Flatten),
-    *(nn.Linear, nn.Conv2d, nn.LayerNorm, nn.MaxPool2d, nn.AdaptiveMaxPool2d),
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.LayerNorm, nn.GroupNorm),
+    *(nn.MaxPool2d, nn.AvgPool2d, nn.AdaptiveMaxPool2d, nn.AdaptiveAvgPool2d),
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid, nn.Softplus),
     *(FlattenExtractor, NatureCNN, CombinedExtractor, MlpExtractor),
 }
+# These do look at it, and are safe where a function always runs in the same mode.
+_MODAL: set[type[nn.Module]] = {nn.Dropout, nn.Dropout2d, nn.BatchNorm1d, nn.BatchNorm2d}
 
 
 def capture_safe(cls: ModuleType) -> ModuleType:
@@ -22,17 +27,27 @@ def capture_safe(cls: ModuleType) -> ModuleType:
     return cls
 
 
+def is_listed(root: nn.Module) -> bool:
+    """Whether every module under ``root`` is of a type vouched for, so that more is known of it than a proof gives."""
+    return all(type(module) in _SAFE and "forward" not in vars(module) for module in root.modules())
+
+
 def capture_obstacle(root: nn.Module) -> str | None:
     """Name the first module under ``root``, itself included, that is not known to be safe to capture."""
     for module in root.modules():
-        if type(module) not in _SAFE or "forward" in vars(module):
+        if "forward" in vars(module) or not (type(module) in _SAFE | _MODAL or has_plain_forward(module)):
             return f'{type(module).__name__} is not known to be safe to capture (accelerate="always" captures it)'
     return None
 
 
 def mode_matters(root: nn.Module) -> bool:
     """Whether train and eval mode may differ. If not, SB3's switches between them can be skipped."""
-    return capture_obstacle(root) is not None
+    return capture_obstacle(root) is not None or bool(modal_modules(root))
+
+
+def modal_modules(root: nn.Module) -> list[nn.Module]:
+    """The dropout and batch norm layers. A captured function takes the settings in their ``extra_repr`` as fixed."""
+    return [module for module in root.modules() if type(module) in _MODAL]
 
 
 def has_hooks(root: nn.Module) -> bool:

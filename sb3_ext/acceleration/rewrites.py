@@ -5,13 +5,19 @@ from typing import Any
 import torch as th
 from torch import Tensor, fx
 
+from sb3_ext.acceleration.products import opaque_linear, suits_onednn
+
 
 def _product_then_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
     """A bias costs nothing once it is fused with the activation, whereas addmm first copies it into every row."""
     return NotImplemented if scales or left.dtype != th.float32 else left @ right + bias
 
 
-DECOMPOSITIONS: dict[Any, Any] = {th.ops.aten.addmm.default: _product_then_bias}
+def _product(left: Tensor, right: Tensor) -> Any:
+    return opaque_linear(left, right.T) if suits_onednn(left, right.T) else NotImplemented
+
+
+DECOMPOSITIONS: dict[Any, Any] = {th.ops.aten.addmm.default: _product_then_bias, th.ops.aten.mm.default: _product}
 
 
 def limit_inlining(module: fx.GraphModule) -> None:

@@ -7,13 +7,13 @@ import math
 
 import torch as th
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from sb3_ext.acceleration import capture_safe
+from sb3_ext.nn.linear import Linear, affine
 
 
 @capture_safe
-class NoisyLinear(nn.Linear):
+class NoisyLinear(Linear):
     """y = (W + σ_W ⊙ ε_out ε_inᵀ) x + b + σ_b ⊙ ε_out. ``nn.Linear`` starts W and b as the paper does.
 
     :param std: σ₀; each σ starts at σ₀ / √in_features
@@ -28,7 +28,7 @@ class NoisyLinear(nn.Linear):
         if noise_in is None or noise_out is None:
             return super().forward(inputs)
         weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
-        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
+        return affine(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
 
 
 @capture_safe

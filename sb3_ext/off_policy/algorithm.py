@@ -11,13 +11,23 @@ from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, Trai
 from stable_baselines3.common.utils import update_learning_rate
 from torch.utils.hooks import RemovableHandle
 
-from sb3_ext.acceleration import MODES, Plan, capture_obstacle, has_hooks, make_plan, mode_matters, optimizer_obstacle
+from sb3_ext.acceleration import (
+    MODES,
+    Plan,
+    capture_obstacle,
+    has_hooks,
+    make_plan,
+    modal_modules,
+    mode_matters,
+    optimizer_obstacle,
+)
 from sb3_ext.arguments import require_choice, require_integer, require_number, require_zero_based
 from sb3_ext.off_policy.replay_keeping import ReplayKeeper
 from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import STATISTICS, Objective, ReplayUpdate
 from sb3_ext.persistence.files import File
 from sb3_ext.replay import PrioritizedReplayBuffer
+from sb3_ext.replay.normalization import normalized_keys
 
 #: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
 UPDATES_TO_REPAY = {"cpu": 24_000, "cuda": 50}
@@ -25,6 +35,8 @@ UPDATES_TO_REPAY = {"cpu": 24_000, "cuda": 50}
 _ASSUMED_EPISODE_STEPS = 1000
 # Past this many changes to the step's constants, "auto" stops compiling each new version.
 _MAX_CHANGES = 3
+# A buffer that is worth the tenth of a second that a garbage collection takes.
+_LARGE_BYTES = 2**28
 
 
 class ReplayAlgorithm(ReplayKeeper):
@@ -139,6 +151,7 @@ class ReplayAlgorithm(ReplayKeeper):
     def _choose_plan(self) -> None:
         networks: Any = self.policy.networks
         self._mode_matters = mode_matters(networks[0])
+        self._modal_modules = modal_modules(networks[0])
         self._optimizer_obstacle = optimizer_obstacle(self.policy.optimizer)
         obstacle = self._optimizer_obstacle or ("the network has hooks" if any(map(has_hooks, networks)) else None)
         doubt = capture_obstacle(networks[0])
@@ -155,14 +168,17 @@ class ReplayAlgorithm(ReplayKeeper):
         """The update for the model as it is now, which a callback may have changed."""
         buffer, update = self.replay_buffer, self._update
         assert buffer is not None
+        path, normalizer = self.plan.path, self._vec_normalize_env
         constants = (
             batch_size,
             self.n_steps,
             self._objective_constants(),
+            normalized_keys(normalizer),
+            [module.extra_repr() for module in self._modal_modules],
             update and update.optimizer_step.constants(),
         )
         layout = buffer.layout() if isinstance(buffer, PrioritizedReplayBuffer) else buffer
-        parts = (self.plan.path, self._optimizer_obstacle, self.policy.optimizer, layout, self._vec_normalize_env)
+        parts = (path, self._optimizer_obstacle, self.policy.optimizer, layout, normalizer)
         if update is None or (constants, parts) != self._update_key:
             require_integer("batch_size", batch_size)
             self._n_changes += update is not None and constants != self._update_key[0]
@@ -171,7 +187,7 @@ class ReplayAlgorithm(ReplayKeeper):
                 self._objective(batch_size),
                 self.policy.optimizer,
                 buffer,
-                self._vec_normalize_env,
+                normalizer,
                 batch_size,
                 self.plan,
                 list(self.policy.parameters()),
@@ -185,10 +201,14 @@ class ReplayAlgorithm(ReplayKeeper):
         self._update, self._update_key = None, ()
 
     def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
-        was_used = self.replay_buffer is not None and self.replay_buffer.size() > 0
+        old = self.replay_buffer
+        is_large = (
+            isinstance(old, PrioritizedReplayBuffer) and old.sampler.size * old.storage.item_bytes() > _LARGE_BYTES
+        )
+        del old
         super().load_replay_buffer(path, truncate_last_traj)
         self._drop_update()
-        if was_used:
+        if is_large:
             # A finished run's callbacks hold the old buffer in a cycle, and the new one may need its room.
             gc.collect()
 
@@ -243,4 +263,5 @@ class ReplayAlgorithm(ReplayKeeper):
 
     def _excluded_save_params(self) -> list[str]:
         transient = ["_update", "_update_key", "_plan", "_plan_key", "_n_changes", "_updates_since_setup", "_running"]
-        return [*super()._excluded_save_params(), *transient, "_mode_matters", "_optimizer_obstacle"]
+        about_modules = ["_mode_matters", "_modal_modules", "_optimizer_obstacle"]
+        return [*super()._excluded_save_params(), *transient, *about_modules]

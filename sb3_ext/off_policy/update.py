@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from sb3_ext.acceleration import OneThread, Plan, Staged, accelerate, is_small, no_autograd, optimizer_step
 from sb3_ext.acting import overrides
 from sb3_ext.replay import PrioritizedReplayBuffer, PrioritizedReplayBufferSamples
+from sb3_ext.replay.normalization import StagedNormalizer
 
 #: The logger's keys for what ``ReplayUpdate.run`` returns. Uniform replay has only the first two.
 STATISTICS = ("train/loss", "train/mean_q", "train/priority_mean", "train/priority_max")
@@ -40,8 +41,8 @@ def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
 class ReplayUpdate:
     """Runs gradient steps on a plan's path.
 
-    Our buffer, when it lies beside the network, is sampled inside the step. Any other buffer, and any under
-    ``VecNormalize``, is sampled on the host, and the step reads that batch.
+    Our buffer, when it lies beside the network, is sampled inside the step. Any other buffer, and one whose
+    sampling or normalisation a subclass has changed, is sampled on the host, and the step reads that batch.
 
     :param parameters: all the weights that the objective reads
     """
@@ -72,8 +73,10 @@ class ReplayUpdate:
             self._ours is not None and overrides(buffer, PrioritizedReplayBuffer, "update_priorities")
         )
         self._prioritized = self._ours is not None and self._ours.mode != "uniform"
-        self._picks = None
-        if self._ours is not None and normalizer is None and not self._customised and self._ours.is_beside(device):
+        self._picks = self._scaling = None
+        on_host = self._customised or (normalizer and overrides(normalizer, VecNormalize, *StagedNormalizer.METHODS))
+        if self._ours is not None and not on_host and self._ours.is_beside(device):
+            self._scaling = None if normalizer is None else StagedNormalizer(normalizer, device)
             self._ours.note_updates()
             self._picks = Staged.zeros((self._ours.sampler.priorities.n_uniforms, batch_size), device)
         self._batch: Any = None
@@ -86,6 +89,8 @@ class ReplayUpdate:
         """Take ``n_steps`` gradient steps, and return the sum of their ``STATISTICS``, on the device."""
         self._gamma.set(gamma)
         self.optimizer_step.prepare(max_grad_norm)
+        if self._scaling is not None:
+            self._scaling.push()
         with self._threads:
             total = self._run_one(rng)
             for _ in range(n_steps - 1):
@@ -118,7 +123,7 @@ class ReplayUpdate:
     def _sample_and_learn(self) -> Tensor:
         assert self._ours is not None and self._picks is not None
         sampler = self._ours.sampler
-        batch = sampler.draw(self._picks.tensor, self._ours.n_steps)
+        batch = sampler.draw(self._picks.tensor, self._ours.n_steps, self._scaling)
         errors, statistics = self._learn(batch)
         with no_autograd():
             if self._prioritized:

@@ -131,6 +131,9 @@ class ResumableAlgorithm(BaseAlgorithm):
         self, load_path_or_dict: str | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
         """As in SB3, except that a failure leaves the model as it was."""
+        if vars(self).pop("_is_loading", False):
+            # The model is new and the tensors are nobody else's, so there is nothing to protect.
+            return super().set_parameters(load_path_or_dict, exact_match, device)
         if isinstance(load_path_or_dict, dict):
             # An optimizer keeps the very tensors that it is given, which may be another model's.
             parameters = copy.deepcopy(load_path_or_dict)
@@ -190,6 +193,7 @@ class ResumableAlgorithm(BaseAlgorithm):
 
         reseed = kwargs.get("seed") is not None
         settings |= {"_keep_random_state": not reseed, "_load_arguments": (*kwargs, *(custom_objects or ()))}
+        settings["_is_loading"] = True
         # Building the networks draws initial weights, which the saved ones then replace.
         with th.random.fork_rng(devices=[], enabled=not reseed):
             model = super().load(path, env, device, custom_objects, print_system_info, force_reset, **settings | kwargs)

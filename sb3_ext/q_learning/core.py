@@ -13,6 +13,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import polyak_update
 from torch.utils._pytree import tree_leaves
 
+from sb3_ext.acceleration import no_autograd
 from sb3_ext.acting import Actor, as_masks, overrides
 from sb3_ext.observations import Observation
 from sb3_ext.off_policy.update import Objective
@@ -197,8 +198,9 @@ class QLearning(QLearningConfiguration):
     def q_values(self, observation: Observation) -> np.ndarray:
         """Each action's expected return, without noise: (n_actions,), or (batch, n_actions) for a batch."""
         obs, vectorized = self.policy.prepare(observation)
-        with th.no_grad():
-            values = self.policy.networks[0].distribution(obs).mean().cpu().numpy()
+        online = self.policy.networks[0]
+        with no_autograd(online.stateless):
+            values = online.distribution(obs).mean().cpu().numpy()
         return values if vectorized else values[0]
 
     def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:

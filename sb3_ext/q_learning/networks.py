@@ -1,18 +1,20 @@
 """The network of every Q-learning agent: encoder, hidden layers, dueling combination and head."""
 
+from functools import partial
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, create_mlp
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
-from sb3_ext.acceleration import capture_obstacle, capture_safe
+from sb3_ext.acceleration import capture_safe, is_listed, mode_matters
 from sb3_ext.arguments import require_choice
 from sb3_ext.distributions.discrete import Distribution
-from sb3_ext.nn import NoisyLinear, NoisySequential, dueling_combination
+from sb3_ext.nn import Linear, NoisyLinear, NoisySequential, dueling_combination
 from sb3_ext.q_learning.heads import HEADS
 from sb3_ext.q_learning.targets import greedy_actions
 
@@ -62,30 +64,31 @@ class ActionValueNetwork(BasePolicy):
         self.head_name, self.head_kwargs = head, head_kwargs or {}
         self.dueling, self.noisy_std, self.mixed_precision = dueling, noisy_std, mixed_precision
         self.head = HEADS[head](**self.head_kwargs)
+        self._is_linear = self.head.is_linear
 
-        layers = create_mlp(
-            features_dim, (int(action_space.n) + dueling) * self.head.n_outputs, net_arch, activation_fn
-        )
-        if noisy_std is not None:
-            layers = [
-                NoisyLinear(layer.in_features, layer.out_features, noisy_std) if isinstance(layer, nn.Linear) else layer
-                for layer in layers
-            ]
+        linear = Linear if noisy_std is None else partial(NoisyLinear, std=noisy_std)
+        sizes = [features_dim, *net_arch, (int(action_space.n) + dueling) * self.head.n_outputs]
+        layers = [layer for pair in pairwise(sizes) for layer in (linear(*pair), activation_fn())][:-1]
         self._trunk_noise_size = 0
         if self.head.n_fractions:
             # The levels come in before the last hidden layer, but never on the raw observation.
             n_before = max(len(net_arch) - 1, int(bool(net_arch) and not encoder_has_weights))
             self.trunk, layers = NoisySequential(*layers[: 2 * n_before]), layers[2 * n_before :]
-            self.head.build_condition([features_dim, *net_arch][n_before])
+            self.head.build_condition(sizes[n_before])
             self._trunk_noise_size = sum(self.trunk.noise_sizes)
         body = NoisySequential(*layers)
         self.add_module(self.body_name, body)
         #: How many standard normal numbers one noisy pass takes.
         self.noise_size = self._trunk_noise_size + sum(body.noise_sizes)
         #: Whether every module is known to be plain tensor code.
-        self.stateless = not capture_obstacle(self)
+        self.stateless = not mode_matters(self)
         # Convolutions are quicker on channels-last images. A user's encoder might call view(), which they break.
-        self._channels_last = len(observation_space.shape or ()) == 3 and self.stateless
+        self._channels_last = len(observation_space.shape or ()) == 3 and is_listed(self)
+
+    @property
+    def device(self) -> th.device:
+        body: Any = self._modules[self.body_name]
+        return body._modules["0"].weight.device
 
     def _features(self, obs: PyTorchObs) -> Tensor:
         if self._channels_last and obs.dtype == th.uint8:  # type: ignore[union-attr]
@@ -98,12 +101,13 @@ class ActionValueNetwork(BasePolicy):
 
     def _streams(self, obs: PyTorchObs, noise: Tensor | None, fractions: Tensor | None) -> Tensor:
         features = self._features(obs)
-        head = self.head
+        # A module finds its children only after the usual attribute lookup has failed, which is slow.
+        head: Any = self._modules["head"]
         if head.n_fractions:
             split = self._trunk_noise_size
             trunk_noise, noise = (None, None) if noise is None else (noise[:split] if split else None, noise[split:])
             features = head.condition(self.trunk(features, trunk_noise), fractions)
-        return head.arrange(getattr(self, self.body_name)(features, noise))
+        return head.arrange(self._modules[self.body_name](features, noise))  # type: ignore[misc]
 
     def outputs(self, obs: PyTorchObs, noise: Tensor | None = None, fractions: Tensor | None = None) -> Tensor:
         """(batch, actions, n), for the head to interpret.
@@ -120,7 +124,7 @@ class ActionValueNetwork(BasePolicy):
 
     def scores(self, obs: PyTorchObs, noise: Tensor | None = None, cvar_alpha: float = 1.0) -> Tensor:
         """Each action's CVaR, (batch, actions), give or take a constant for each observation."""
-        if self.dueling and cvar_alpha == 1 and self.head.is_linear:
+        if self.dueling and cvar_alpha == 1 and self._is_linear:
             return Distribution(self._streams(obs, noise, None)).mean()[:, 1:]
         return self.distribution(obs, noise).cvar(cvar_alpha)
 

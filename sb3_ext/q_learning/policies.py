@@ -10,6 +10,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as sb3
 
+from sb3_ext.acceleration import no_autograd
 from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.acting import as_masks
 from sb3_ext.persistence.files import atomic_write
@@ -62,7 +63,13 @@ class ActionValuePolicy(BasePolicy):
     def networks(self) -> tuple[ActionValueNetwork, ActionValueNetwork]:
         """The online and the target network."""
         name = self.network_class.body_name
-        return getattr(self, name), getattr(self, f"{name}_target")
+        return self._modules[name], self._modules[f"{name}_target"]  # type: ignore[return-value]
+
+    @property
+    def device(self) -> th.device:
+        """SB3 walks the modules to find a parameter, which takes a tenth of a ``predict``."""
+        online: Any = self._modules.get(self.network_class.body_name)
+        return super().device if online is None else online.device
 
     def prepare(self, observation: np.ndarray | dict[str, np.ndarray]) -> tuple[Any, bool]:
         """Switch to eval mode, and return the observation as a batch of tensors and whether it was one."""
@@ -93,7 +100,7 @@ class ActionValuePolicy(BasePolicy):
         if action_masks is not None:
             n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
             masks = th.tensor(as_masks(action_masks, n_rows, int(self.action_space.n)), device=self.device)
-        with th.no_grad():
+        with no_autograd(online.stateless):
             if masks is None and cvar_alpha is None:
                 actions = self._predict(obs, deterministic)
             else:

@@ -19,6 +19,7 @@ from sb3_ext.observations import Observation
 from sb3_ext.persistence.files import FORMAT_VERSION, require_known_format
 from sb3_ext.replay.chunks import chunked
 from sb3_ext.replay.memory import HOST, require_room
+from sb3_ext.replay.normalization import HostNormalizer
 from sb3_ext.replay.priorities import PRIORITY_MODES
 from sb3_ext.replay.sampler import PrioritizedReplayBufferSamples, Sampler
 from sb3_ext.replay.storage import Name, Storage
@@ -243,14 +244,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         sampler = self.prepare()
         shape = (sampler.priorities.n_uniforms, batch_size)
         uniforms = upload(th.from_numpy((rng or np.random).random(shape).astype(np.float32)), self.storage.device)
-        if env is None:
-            batch = sampler.draw(uniforms, self.n_steps)
-        else:
-            batch = sampler.draw(uniforms, self.n_steps, lambda rewards: _via_numpy(env.normalize_reward, rewards))
-            batch = batch._replace(
-                observations=_via_numpy(env.normalize_obs, batch.observations),
-                next_observations=_via_numpy(env.normalize_obs, batch.next_observations),
-            )
+        batch = sampler.draw(uniforms, self.n_steps, None if env is None else HostNormalizer(env))
         if self.device == HOST:
             return batch
         return tree_map_only(th.Tensor, lambda part: upload(part, self.device) if part.is_cpu else part, batch)
@@ -323,11 +317,3 @@ def blank_buffer(cls: type[PrioritizedReplayBuffer], version: int) -> Prioritize
     """The first call in a saved buffer, so that a newer format is refused before anything else is read."""
     require_known_format(version)
     return cls.__new__(cls)
-
-
-def _via_numpy(function: Any, tensors: Any) -> Any:
-    """Apply one of ``VecNormalize``'s methods to a tensor or a dict of them."""
-    if isinstance(tensors, dict):
-        arrays = function({key: part.cpu().numpy() for key, part in tensors.items()})
-        return {key: upload(th.from_numpy(arrays[key]), part.device) for key, part in tensors.items()}
-    return upload(th.from_numpy(function(tensors.cpu().numpy())), tensors.device)

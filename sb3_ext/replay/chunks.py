@@ -56,6 +56,9 @@ def chunked(tensor: th.Tensor, n_filled: int, min_rows: int | None = None) -> An
     :param n_filled: the number of elements past which the flattened tensor is zero, or does not matter
     :param min_rows: let a machine with little memory load an array with fewer rows, but at least these
     """
+    if tensor.is_cpu and n_filled >= tensor.numel():
+        # pickle's protocol 5, which SB3 uses, writes a whole array from its memory and reads it into place.
+        return tensor.numpy()
     dtype = th.empty(0, dtype=tensor.dtype).numpy().dtype.str
     target = _Call(blank, tuple(tensor.shape), dtype, len(tensor) if min_rows is None else min_rows)
     source = tensor.view(-1)[:n_filled].view(th.uint8)

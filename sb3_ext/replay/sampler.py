@@ -1,7 +1,6 @@
 """Drawing batches from the storage and taking errors back, as tensor code that can be captured."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -32,6 +31,14 @@ class PrioritizedReplayBufferSamples(NamedTuple):
     indices: Tensor
     #: (batch, n_actions), true for the actions allowed in the next state. None if no mask was ever stored.
     next_action_masks: Tensor | None = None
+
+
+class Normalizer(Protocol):
+    """Scales what is read from the storage, which holds raw values. Rewards are scaled before they are summed."""
+
+    def rewards(self, rewards: Tensor) -> Tensor: ...
+
+    def observations(self, obs: PyTorchObs) -> PyTorchObs: ...
 
 
 class Sampler:
@@ -77,7 +84,7 @@ class Sampler:
             self._settings.set(self._sent[2:])
 
     def draw(
-        self, uniforms: Tensor, n_steps: int, scale_rewards: Callable[[Tensor], Tensor] | None = None
+        self, uniforms: Tensor, n_steps: int, normalizer: Normalizer | None = None
     ) -> PrioritizedReplayBufferSamples:
         """:param uniforms: (priorities.n_uniforms, batch), in [0, 1)"""
         storage, capacity = self.storage, self.priorities.capacity
@@ -86,8 +93,8 @@ class Sampler:
 
         window = window_indices(indices, n_steps, storage.n_envs, capacity) if n_steps > 1 else indices.unsqueeze(1)
         rewards = storage.read("rewards", window)
-        if scale_rewards is not None:
-            rewards = scale_rewards(rewards)
+        if normalizer is not None:
+            rewards = normalizer.rewards(rewards)
         last, discounts = indices, None
         if n_steps > 1:
             head, gamma = cursor[1], settings[0]
@@ -95,10 +102,14 @@ class Sampler:
             rewards, lengths = n_step_return(rewards, storage.read("dones", window).bool() | is_newest, gamma)
             last, discounts = window.gather(1, lengths - 1).squeeze(1), gamma**lengths
 
+        obs = storage.read_observations("observations", indices)
+        next_obs = storage.read_observations("next_observations", last)
+        if normalizer is not None:
+            obs, next_obs = normalizer.observations(obs), normalizer.observations(next_obs)
         return PrioritizedReplayBufferSamples(
-            observations=storage.read_observations("observations", indices),
+            observations=obs,
             actions=storage.read("actions", indices),
-            next_observations=storage.read_observations("next_observations", last),
+            next_observations=next_obs,
             dones=(storage.read("dones", last) > storage.read("timeouts", last)).float().unsqueeze(1),
             rewards=rewards,
             discounts=discounts,

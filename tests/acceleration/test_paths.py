@@ -137,14 +137,32 @@ class Normalising(BaseFeaturesExtractor):
         return self.layers(obs)
 
 
+class Scaling(Normalising):
+    scale = 2.0
+
+    def forward(self, obs):
+        return self.layers(obs) * self.scale
+
+
 def test_always_captures_a_users_module_in_the_right_mode(traced_not_compiled):
-    model = both_paths(DoubleDuelingPERDQN, policy_kwargs={"features_extractor_class": Normalising})
+    model = both_paths(DoubleDuelingPERDQN, policy_kwargs={"features_extractor_class": Scaling})
     assert model.q_net.features_extractor.layers[1].num_batches_tracked == 2 * model._n_updates
 
 
 @pytest.fixture
 def short_is_long(monkeypatch, traced_not_compiled):
     monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "cpu", 20)
+
+
+def test_auto_captures_a_plain_module_and_follows_its_batch_norms_momentum(short_is_long):
+    def hold_statistics(model):
+        layer = model.q_net.features_extractor.layers[1]
+        layer.momentum, model.held = 0.0, layer.running_mean.clone()
+
+    model = small(DoubleDuelingPERDQN, policy_kwargs={"features_extractor_class": Normalising})
+    assert model.learn(200, At(100, hold_statistics)).plan.path == "compiled"
+    assert model.held.any()
+    assert th.equal(model.q_net.features_extractor.layers[1].running_mean, model.held)
 
 
 def test_auto_decides_from_the_budget_and_says_why(short_is_long, capsys):
@@ -166,7 +184,7 @@ def test_auto_counts_updates_across_calls_and_keeps_its_decision(short_is_long, 
 
 @pytest.mark.parametrize(
     ("policy_kwargs", "reason"),
-    [({"features_extractor_class": Normalising}, "Normalising"), ({"optimizer_class": th.optim.RMSprop}, "RMSprop")],
+    [({"features_extractor_class": Scaling}, "Scaling"), ({"optimizer_class": th.optim.RMSprop}, "RMSprop")],
 )
 def test_auto_runs_eagerly_what_it_cannot_prove_safe(short_is_long, policy_kwargs, reason):
     model = small(DoubleDuelingPERDQN, policy_kwargs=policy_kwargs)
@@ -246,7 +264,8 @@ def test_a_device_with_memory_of_its_own_gets_every_write(arguments, monkeypatch
     assert_same_weights(separate, shared)
 
 
-def test_a_replaced_buffer_is_freed_at_once(tmp_path):
+def test_a_large_replaced_buffer_is_freed_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("sb3_ext.off_policy.algorithm._LARGE_BYTES", 100)
     model = small(RainbowDQN).learn(40)
     model.save_replay_buffer(tmp_path / "buffer")
     storage = weakref.ref(model.replay_buffer.storage)
@@ -263,3 +282,25 @@ def test_both_paths_agree_beside_sb3s_other_features(setup, traced_not_compiled)
 
     assert_same_weights(run("never"), run("always"), atol=2e-5)
     assert len(traced_not_compiled) == 2
+
+
+class Dropping(BaseFeaturesExtractor):
+    def __init__(self, space):
+        super().__init__(space, 8)
+        self.linear, self.dropout = nn.Linear(4, 8), nn.Dropout(0.5)
+
+    def forward(self, obs):
+        return self.dropout(self.linear(obs))
+
+
+def test_compiled_dropout_draws_anew_at_each_update_and_repeats_with_the_seed(device):
+    def dropped_units():
+        arguments = {"policy_kwargs": {"features_extractor_class": Dropping}, "batch_size": 1, "device": device}
+        model = small(DoubleDuelingPERDQN, accelerate="always", **arguments).learn(24)
+        for _ in range(6):
+            model.train(1, batch_size=1)
+            yield tuple((model.q_net.features_extractor.linear.bias.grad == 0).tolist())
+
+    patterns = list(dropped_units())
+    assert len(set(patterns)) > 3
+    assert patterns == list(dropped_units())

@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch as th
 from torch import Tensor, nn
 
 from sb3_ext.distributions.discrete import Distribution
@@ -35,7 +36,7 @@ class Head(nn.Module):
 
     def arrange(self, flat: Tensor) -> Tensor:
         """The last layer's (batch, actions · n_outputs) as (batch, actions, n_outputs)."""
-        return flat.unflatten(1, (-1, self.n_outputs))
+        return th.unflatten(flat, 1, (-1, self.n_outputs))
 
     def distribution(self, outputs: Tensor) -> Distribution:
         """The returns that outputs of shape (..., n_outputs) stand for."""

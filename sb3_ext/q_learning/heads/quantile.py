@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar
 
+import torch as th
 from torch import Tensor
 
 from sb3_ext.acceleration import capture_safe
@@ -29,7 +30,7 @@ class QuantileHead(Head):
 
     def arrange(self, flat: Tensor) -> Tensor:
         # sb3-contrib's order, so that its weights load.
-        return flat.unflatten(1, (self.n_outputs, -1)).transpose(1, 2)
+        return th.unflatten(flat, 1, (self.n_outputs, -1)).transpose(1, 2)
 
     def loss(
         self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any

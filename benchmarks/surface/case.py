@@ -1,0 +1,42 @@
+"""A row of the table, and the agents that the rows compare."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+from sb3_contrib import QRDQN
+from stable_baselines3 import A2C, DQN
+
+from sb3_ext import REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, PrioritizedReplayBuffer, RainbowDQN
+
+#: Ours and its nearest stock class. A star marks a stock class that does less work.
+PAIRS: dict[str, tuple[Any, Any, str]] = {
+    "per_dqn": (DoubleDuelingPERDQN, DQN, "DQN"),
+    "rainbow": (RainbowDQN, DQN, "DQN*"),
+    "per_qrdqn": (PrioritizedQRDQN, QRDQN, "QRDQN"),
+    "reinforce": (REINFORCE, A2C, "A2C"),
+}
+
+
+class Case(NamedTuple):
+    """``build(ours)`` prepares one side, and returns a function that does ``units`` of the work."""
+
+    name: str
+    against: str
+    build: Callable[[bool], Callable[[], object]]
+    units: int = 1
+    warm_ups: int = 2
+
+
+def fill(buffer: Any) -> None:
+    """Make a buffer of vectors full at once, which would take minutes through ``add``."""
+    rng = np.random.default_rng(0)
+    for table in (buffer.observations, buffer.next_observations, buffer.rewards):
+        rng.random(dtype=np.float32, out=table)
+    for table in (buffer.actions, buffer.dones, buffer.timeouts):
+        table[:] = 0
+    if isinstance(buffer, PrioritizedReplayBuffer):
+        buffer.storage.full = True
+        buffer.sampler.n_waiting = buffer.sampler.size
+    else:
+        buffer.full = True

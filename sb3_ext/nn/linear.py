@@ -1,0 +1,20 @@
+"""The linear layer of the Q-networks."""
+
+import torch as th
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from sb3_ext.acceleration import capture_safe
+from sb3_ext.acceleration.products import onednn_linear, suits_onednn
+
+
+def affine(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
+    """``F.linear``, by the quickest library where no gradient can be asked for."""
+    quick = th.is_inference_mode_enabled() and suits_onednn(inputs, weight)
+    return (onednn_linear if quick else F.linear)(inputs, weight, bias)
+
+
+@capture_safe
+class Linear(nn.Linear):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return affine(inputs, self.weight, self.bias)

@@ -1,0 +1,33 @@
+import pytest
+import torch as th
+
+from sb3_ext import DoubleDuelingPERDQN
+from sb3_ext.acceleration import compiled, products
+from sb3_ext.nn import Linear
+from tests.agents import STEADY, assert_same_weights, small
+
+pytestmark = pytest.mark.skipif(not th.backends.mkldnn.is_available(), reason="no oneDNN")
+
+
+@pytest.fixture(autouse=True)
+def on_any_processor(monkeypatch):
+    monkeypatch.setattr(products, "_MKL_IS_SLOW", True)
+
+
+@pytest.mark.parametrize("shape", [(64, 256), (8, 16, 256)])
+def test_inference_gives_torchs_own_result(shape):
+    th.manual_seed(0)
+    layer, inputs = Linear(256, 200), th.randn(shape)
+    assert products.suits_onednn(inputs, layer.weight)
+    with th.inference_mode():
+        quick = layer(inputs)
+    th.testing.assert_close(quick, th.nn.functional.linear(inputs, layer.weight, layer.bias), atol=1e-5, rtol=0)
+
+
+def test_a_compiled_update_with_large_products_agrees_with_the_eager_one():
+    eager, fast = (
+        small(DoubleDuelingPERDQN, accelerate=mode, batch_size=64, policy_kwargs=STEADY | {"net_arch": [256, 128]})
+        for mode in ("never", "always")
+    )
+    assert_same_weights(eager.learn(60), fast.learn(60), atol=2e-5)
+    assert any("sb3_ext.linear" in key[0] for key in compiled._COMPILED)
