@@ -13,9 +13,10 @@ from tests.policy_gradient.envs import LinearQuadratic, Loop, ShortCorridor, arm
 def test_it_finds_a_stochastic_optimum():
     policy_kwargs = {"features": arms(2), "net_arch": []}
     settings = {"gamma": 1.0, "max_grad_norm": None, "policy_kwargs": policy_kwargs}
-    model = REINFORCE(LinearSoftmaxPolicy, ShortCorridor(), LinearSchedule(0.15, 0, 1), seed=0, **settings)
+    model = REINFORCE(LinearSoftmaxPolicy, ShortCorridor(), LinearSchedule(0.08, 0, 1), seed=0, **settings)
     model.policy.theta[0] = 1.0
-    assert model.learn(50_000).policy.theta.softmax(dim=0)[1].item() == pytest.approx(2 - np.sqrt(2), abs=0.04)
+    # It starts at 0.27. Seeds, and so machines, differ by a standard deviation of 0.035.
+    assert model.learn(50_000).policy.theta.softmax(dim=0)[1].item() == pytest.approx(2 - np.sqrt(2), abs=0.14)
 
 
 def test_it_finds_the_gain_of_a_linear_quadratic_task():
