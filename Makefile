@@ -3,7 +3,7 @@ BIN := .venv/bin
 # The torch that the tests are run with. The package itself accepts a range.
 TORCH := torch==2.13.0
 
-.PHONY: demo test lint
+.PHONY: demo test lint docs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -15,6 +15,9 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+docs: .venv/installed
+	$(BIN)/mkdocs build --strict
 
 # PyPI's torch for Linux brings gigabytes of CUDA libraries. Without an NVIDIA GPU, take a CPU build: one that pip
 # is set up to find, or else PyTorch's own. PyPI's is the last resort.

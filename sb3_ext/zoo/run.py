@@ -1,0 +1,123 @@
+"""One run of a sweep, as a program: rl_zoo3's ``train``, timed, and then an evaluation of the final model."""
+
+import argparse
+from functools import partial
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+from huggingface_sb3 import EnvironmentName
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.callbacks import EvalCallback, EventCallback
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import sync_envs_normalization
+
+from sb3_ext.zoo.children import exit_with_launcher
+from sb3_ext.zoo.manager import Manager
+from sb3_ext.zoo.programs import train
+from sb3_ext.zoo.records import Record, described
+
+# The zoo gives its evaluation env the training seed. The final score is taken on other episodes.
+FINAL_SEED_OFFSET = 1_000_000
+
+
+def run_folder(folder: Path, algo: str, env: str, seed: int) -> Path:
+    """The zoo's own layout, so that ``enjoy`` finds the model. Its experiment ids start at 1."""
+    return folder / algo / f"{EnvironmentName(env)}_{seed + 1}"
+
+
+class Stopwatch(EventCallback):
+    """Times a run, and stands still during the evaluations of the callback that it wraps."""
+
+    callback: EvalCallback
+
+    def __init__(self, callback: EvalCallback | None = None) -> None:
+        super().__init__(callback)
+        self.start = perf_counter()
+        self.evaluations: list[tuple[int, float, float]] = []
+
+    def seconds(self) -> float:
+        return perf_counter() - self.start
+
+    def _on_step(self) -> bool:
+        if self.n_calls % self.callback.eval_freq:
+            return self._on_event()
+        seconds = self.seconds()
+        carry_on = self._on_event()
+        self.evaluations.append((self.num_timesteps, seconds, float(self.callback.last_mean_reward)))
+        self.start = perf_counter() - seconds
+        return carry_on
+
+
+class SweepManager(Manager):
+    """:param arguments: the flags to record"""
+
+    def __init__(self, *args: Any, arguments: list[str], final_episodes: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.arguments, self.final_episodes = arguments, final_episodes
+        self.save_path = str(run_folder(Path(self.log_folder), self.algo, self.env_name.gym_id, self.seed))
+        self.params_path = f"{self.save_path}/{self.env_name}"
+
+    def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
+        hyperparams, saved = super().read_hyperparameters()
+        self.settings = described(saved)
+        return hyperparams, saved
+
+    def create_callbacks(self) -> None:
+        super().create_callbacks()
+        if self.eval_freq > 0:
+            evaluation = self.callbacks[-1]
+            assert isinstance(evaluation, EvalCallback)
+            self.stopwatch = self.callbacks[-1] = Stopwatch(evaluation)
+        else:
+            self.stopwatch = Stopwatch()
+
+    def train(self, model: Any, n_steps: int, **kwargs: Any) -> None:
+        try:
+            super().train(model, n_steps, **kwargs)
+        except KeyboardInterrupt:
+            # The zoo would swallow this, and the run would be recorded as finished.
+            raise SystemExit(130) from None
+
+    def learn(self, model: BaseAlgorithm) -> None:
+        super().learn(model)
+        self.seconds = self.stopwatch.seconds()
+
+    def save_trained_model(self, model: BaseAlgorithm) -> None:
+        super().save_trained_model(model)
+        env = self.create_envs(self.n_eval_envs, eval_env=True)
+        env.seed(self.seed + FINAL_SEED_OFFSET)
+        if model.get_vec_normalize_env() is not None:
+            assert model.env is not None
+            sync_envs_normalization(model.env, env)
+        returns, _ = evaluate_policy(
+            model, env, self.final_episodes, self.deterministic_eval, return_episode_rewards=True
+        )
+        assert isinstance(returns, list)
+        env.close()
+        Record(
+            self.algo,
+            self.env_name.gym_id,
+            self.seed,
+            self.arguments,
+            self.settings,
+            model.num_timesteps,
+            self.seconds,
+            self.stopwatch.evaluations,
+            [float(value) for value in returns],
+        ).write(Path(self.save_path))
+
+
+def main(command_line: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for flag in ("--algo", "--env", "--seed", "--log-folder"):
+        parser.add_argument(flag, required=True)
+    parser.add_argument("--final-episodes", type=int, required=True)
+    options, arguments = parser.parse_known_args(command_line)
+    own = ["--algo", options.algo, "--env", options.env, "--seed", options.seed, "--log-folder", options.log_folder]
+    train([*own, *arguments], partial(SweepManager, arguments=arguments, final_episodes=options.final_episodes))
+
+
+if __name__ == "__main__":
+    exit_with_launcher()
+    main()

@@ -1,0 +1,20 @@
+# Many envs and large batches, for a GPU: the settings of examples/pong.py.
+atari:
+  atari_vec_env: true
+  policy: CnnPolicy
+  n_timesteps: 1_500_000
+  n_envs: 32
+  learning_rate: 2.5e-4
+  buffer_size: 200_000
+  learning_starts: 10_000
+  batch_size: 128
+  train_freq: 1
+  gradient_steps: 4
+  n_steps: 8
+  target_update_interval: 4000
+  # 50,000 steps
+  exploration_fraction: 0.0333
+  exploration_final_eps: 0.01
+  double_q: true
+  dueling: true
+  policy_kwargs: {n_quantiles: 32}
