@@ -6,6 +6,15 @@ from gymnasium import spaces
 Observation = np.ndarray | dict[str, np.ndarray]
 
 
+def is_image(space: spaces.Space) -> bool:
+    """Unlike SB3's test, this takes any dtype and any bounds."""
+    return isinstance(space, spaces.Box) and len(space.shape) == 3
+
+
+def has_images(space: spaces.Space) -> bool:
+    return any(map(is_image, space_parts(space)))
+
+
 def space_parts(space: spaces.Space) -> list[spaces.Space]:
     """A Dict's subspaces, or else the space itself."""
     return list(space.spaces.values()) if isinstance(space, spaces.Dict) else [space]

@@ -8,7 +8,6 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor, Schedule
 from stable_baselines3.common.utils import polyak_update
 from torch import Tensor
@@ -18,7 +17,7 @@ from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.evaluation.following import AgentFollower
 from sb3_ext.evaluation.policies import QRTD_POLICIES, CnnPolicy, MlpPolicy
 from sb3_ext.evaluation.scale import ReturnSize
-from sb3_ext.observations import Observation, space_parts
+from sb3_ext.observations import Observation, has_images, space_parts
 from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import Objective
 from sb3_ext.persistence.files import File
@@ -156,10 +155,10 @@ class QRTD(AgentFollower):
 
     def _default_learning_rate(self) -> Schedule:
         """At κ = 0 the loss pulls as hard near its minimum as far from it, so only a falling rate lets it settle."""
-        parts = space_parts(self.observation_space)
-        if any(is_image_space(part, normalized_image=True) for part in parts):
+        if has_images(self.observation_space):
             kind = "images"
         else:
+            parts = space_parts(self.observation_space)
             one_hot = all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in parts)
             kind = "table" if one_hot and self.policy_kwargs.get("net_arch") in ([], ()) else "network"
         return PerCallSchedule(_LEARNING_RATES[kind], _LEARNING_RATES[kind] / 1000)

@@ -13,6 +13,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, Combine
 from torch import Tensor, nn
 
 from sb3_ext.acceleration import capture_safe
+from sb3_ext.observations import is_image
 
 
 def has_channels_last(space: spaces.Box) -> bool:
@@ -26,7 +27,7 @@ def image_size(space: spaces.Box) -> tuple[int, ...]:
 
 def is_small_image(space: spaces.Space) -> bool:
     """Whether the space is of images too small to get through the Nature CNN's convolutions."""
-    return isinstance(space, spaces.Box) and len(space.shape) == 3 and min(image_size(space)) < 36
+    return is_image(space) and min(image_size(space)) < 36
 
 
 def _convolutions(n_channels: int, *layers: tuple[int, int, int], padding: int = 0) -> list[nn.Module]:

@@ -21,6 +21,7 @@ from sb3_ext.acceleration import (
     mode_matters,
     optimizer_obstacle,
 )
+from sb3_ext.acceleration.start_up import TOO_SHORT, StartUp
 from sb3_ext.arguments import require_choice, require_integer, require_number, require_zero_based
 from sb3_ext.off_policy.replay_keeping import ReplayKeeper
 from sb3_ext.off_policy.schedule import PerCallSchedule
@@ -31,6 +32,8 @@ from sb3_ext.replay.normalization import normalized_keys
 
 #: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
 UPDATES_TO_REPAY = {"cpu": 24_000, "cuda": 50}
+# With a tenth of the updates done counted too, a start-up adds at most a tenth to the time spent.
+_START_UP = StartUp(UPDATES_TO_REPAY, weight_of_done=0.1)
 # With train_freq in episodes the number of updates is unknown, so assume long episodes.
 _ASSUMED_EPISODE_STEPS = 1000
 # Past this many changes to the step's constants, "auto" stops compiling each new version.
@@ -109,10 +112,8 @@ class ReplayAlgorithm(ReplayKeeper):
         if not self._resuming:
             self._progress_at_call = self._current_progress_remaining or 1.0
             self._anneal_scale = left / self._progress_at_call
-            # A tenth of the updates done count too: by then a start-up adds at most a tenth to the time spent.
-            credit = self._updates_budgeted() + self._updates_since_setup / 10
-            already = self._is_long_run and self._updates_since_setup > 0
-            self._is_long_run = already or credit >= UPDATES_TO_REPAY.get(self.device.type, 0)
+            budgeted, done = self._updates_budgeted(), self._updates_since_setup
+            self._is_long_run = _START_UP.pays(self.device, budgeted, done, self._is_long_run)
         if (
             reset_num_timesteps
             and 0 < total_timesteps <= self.learning_starts
@@ -156,7 +157,7 @@ class ReplayAlgorithm(ReplayKeeper):
         obstacle = self._optimizer_obstacle or ("the network has hooks" if any(map(has_hooks, networks)) else None)
         doubt = capture_obstacle(networks[0])
         if not self._is_long_run:
-            doubt = doubt or "the run is too short to repay the start-up"
+            doubt = doubt or TOO_SHORT
         if self._n_changes > _MAX_CHANGES:
             doubt = "settings that the update is built on keep changing"
         plan = make_plan(self.accelerate, self.device, obstacle=obstacle, doubt=doubt)

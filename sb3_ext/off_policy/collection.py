@@ -4,7 +4,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 import torch as th
-from sb3_contrib.common.maskable.utils import is_masking_supported
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.noise import ActionNoise
@@ -14,6 +13,7 @@ from stable_baselines3.common.utils import should_collect_more_steps
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.acting import as_masks, env_masks
+from sb3_ext.acting.masks import decide_masking
 from sb3_ext.acting.single_env import vectorized
 from sb3_ext.arguments import require_finite
 from sb3_ext.off_policy.final_observations import keeping_raw_final_observations, with_final_observations
@@ -59,11 +59,8 @@ class Collector(ResumableAlgorithm, OffPolicyAlgorithm):
     def _start_masking(self, use_masking: bool | None) -> None:
         assert self.env is not None
         width = self._mask_width()
-        possible = width is not None and is_masking_supported(self.env)
-        if use_masking is None:
-            use_masking = self._last_masks is not None if self._resuming else possible
-        if use_masking and not possible:
-            raise ValueError("use_masking needs discrete actions and an env with action_masks(), see ActionMasker")
+        resumed = self._last_masks is not None if self._resuming else None
+        use_masking = decide_masking(use_masking, self.env, usable=width is not None, resumed=resumed)
         if use_masking and not isinstance(self.replay_buffer, PrioritizedReplayBuffer):
             raise ValueError(
                 f"The env has action masks, which {type(self.replay_buffer).__name__} cannot store; "

@@ -11,11 +11,11 @@ from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.arguments import require_choice, require_integer, require_number
 from sb3_ext.off_policy.collection import Collector
-from sb3_ext.off_policy.settings import Settings
 from sb3_ext.persistence.files import File, atomic_write
 from sb3_ext.replay import PrioritizedReplayBuffer
 from sb3_ext.replay.priorities import PRIORITY_MODES
 from sb3_ext.replay.stock import PLAIN_BUFFERS, copy_transitions, cut_open_episodes
+from sb3_ext.settings import Settings
 
 # The buffer's arguments that the agent has too, and their names there.
 _AGENT_NAMES = {"n_steps": "n_steps", "mode": "per_mode", "alpha": "per_alpha", "beta": "per_beta", "eps": "per_eps"}

@@ -10,19 +10,17 @@ from stable_baselines3.common.policies import (
     BasePolicy,
     MultiInputActorCriticPolicy,
 )
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.acceleration import MODES
 from sb3_ext.arguments import require_choice, require_integer, require_number, require_zero_based
-from sb3_ext.observations import space_parts
-from sb3_ext.off_policy.settings import Settings
+from sb3_ext.observations import has_images
 from sb3_ext.policy_gradient.baselines import baseline_class
 from sb3_ext.policy_gradient.collection import EpisodeCollector
 from sb3_ext.policy_gradient.parameters import RunningMeanKeeper
 from sb3_ext.policy_gradient.policies import GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy
-from sb3_ext.policy_gradient.sampler import START_UP
+from sb3_ext.settings import Settings
 
 DEFAULT_LEARNING_RATE = 3e-3
 # A CNN's wide layers move its logits far more for the same rate, and the policy can collapse onto one action.
@@ -60,9 +58,6 @@ class ReinforceConfiguration(Settings, EpisodeCollector, RunningMeanKeeper):
 
     def _setup_model(self) -> None:
         require_zero_based(self.observation_space)
-        if "_planned_acting_calls" in vars(self):
-            # A file may hold the count in place of the decision.
-            self._is_long_run = START_UP.pays(self.device, vars(self).pop("_planned_acting_calls"), 0, False)
         self._settle("learning_rate", self._default_learning_rate())
         self._settle_arguments()
         self._setup_lr_schedule()
@@ -78,8 +73,7 @@ class ReinforceConfiguration(Settings, EpisodeCollector, RunningMeanKeeper):
         self._setup_buffer()
 
     def _default_learning_rate(self) -> LinearSchedule:
-        images = any(is_image_space(part, normalized_image=True) for part in space_parts(self.observation_space))
-        rate = DEFAULT_IMAGE_LEARNING_RATE if images else DEFAULT_LEARNING_RATE
+        rate = DEFAULT_IMAGE_LEARNING_RATE if has_images(self.observation_space) else DEFAULT_LEARNING_RATE
         return LinearSchedule(rate, rate / 10, 1.0)
 
     def _choose_policy_class(self) -> None:

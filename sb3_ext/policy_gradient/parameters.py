@@ -28,10 +28,6 @@ class RunningMeanKeeper(BaseAlgorithm):
         parameters = dict(load_path_or_dict)
         means = {name: RunningMean(**state) for name, state in parameters.pop("running_means", {}).items()}
         super().set_parameters(parameters, exact_match, device)
-        # A file may hold them as attributes instead, which ``load`` has just restored.
-        for name in ("constant_baseline", "score_weight", "average_reward"):
-            if f"_{name}" in vars(self):
-                means[name] = vars(self).pop(f"_{name}")
         self._means = defaultdict(RunningMean, means if exact_match else self._means | means)
 
     def _excluded_save_params(self) -> list[str]:

@@ -6,7 +6,7 @@ from gymnasium import spaces
 from stable_baselines3.common.torch_layers import NatureCNN
 
 from sb3_ext.nn.encoders import CombinedGridExtractor, GridCNN, is_small_image
-from sb3_ext.observations import space_parts
+from sb3_ext.observations import has_images, is_image
 from sb3_ext.off_policy.schedule import PerCallSchedule
 
 VECTORS: dict[str, Any] = {
@@ -30,10 +30,6 @@ IMAGES: dict[str, Any] = {
 }
 
 
-def _is_image(space: spaces.Space) -> bool:
-    return isinstance(space, spaces.Box) and len(space.shape) == 3
-
-
 def for_vectors(first_learning_rate: float, target_update_interval: int) -> dict[str, Any]:
     """The defaults in which the agents differ. The learning rate falls to almost 0, which settles the final model."""
     schedule = PerCallSchedule(first_learning_rate, 2e-5)
@@ -41,14 +37,14 @@ def for_vectors(first_learning_rate: float, target_update_interval: int) -> dict
 
 
 def defaults_for(space: spaces.Space, vectors: dict[str, Any]) -> dict[str, Any]:
-    return dict(IMAGES if any(map(_is_image, space_parts(space))) else vectors)
+    return dict(IMAGES if has_images(space) else vectors)
 
 
 def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     """Entries for ``policy_kwargs`` where ours differ from SB3's."""
     defaults: dict[str, Any] = {}
     if is_cnn_policy and "features_extractor_class" not in policy_kwargs:
-        if not _is_image(space):
+        if not is_image(space):
             raise ValueError(f'"CnnPolicy" needs images, but the observations are {space}; use "MlpPolicy"')
         if is_small_image(space):
             defaults["features_extractor_class"] = GridCNN

@@ -8,10 +8,10 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
-from sb3_ext.off_policy.settings import given_arguments
 from sb3_ext.q_learning.core import QLearning
 from sb3_ext.q_learning.defaults import for_vectors
 from sb3_ext.q_learning.policies import DQN_POLICIES
+from sb3_ext.settings import given_arguments
 
 
 class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
