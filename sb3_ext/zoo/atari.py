@@ -22,7 +22,7 @@ def make_games(
 
     check_atari_arguments(make_atari_vec_env, kwargs)
     # The emulators keep to a sweep's share of the cores.
-    threads = {"n_threads": th.get_num_threads()} if "OMP_NUM_THREADS" in os.environ else {}
+    threads: dict[str, Any] = {"n_threads": th.get_num_threads()} if "OMP_NUM_THREADS" in os.environ else {}
     return make_atari_vec_env(env_id, n_envs, seed, training, monitor_dir=monitor_dir, **threads | kwargs)
 
 

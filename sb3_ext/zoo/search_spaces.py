@@ -87,9 +87,9 @@ def _suggest(trial: optuna.Trial, name: str, values: Between | list[Any]) -> Any
     return trial.suggest_float(name, *values, log=True)
 
 
-def convert(params: dict[str, Any]) -> dict[str, Any]:
+def convert(sampled_params: dict[str, Any]) -> dict[str, Any]:
     """A trial's parameters as entries of a config."""
-    config = dict(params)
+    config = dict(sampled_params)
     if "one_minus_gamma" in config:
         config["gamma"] = 1 - config.pop("one_minus_gamma")
     if config.pop("lr_schedule", None) == "linear":

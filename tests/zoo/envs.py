@@ -1,0 +1,32 @@
+"""Envs for ``--gym-packages tests.zoo.envs``."""
+
+import gymnasium as gym
+from gymnasium import spaces
+from gymnasium.envs.classic_control import CartPoleEnv
+
+from tests.envs import Noise, image_space
+
+
+class Troubled(CartPoleEnv):
+    """Raises ``error`` at step 50, if its first seed was 13."""
+
+    def __init__(self, error):
+        super().__init__()
+        self.error, self.n_steps, self.unlucky = error, 0, False
+
+    def reset(self, *, seed=None, options=None):
+        self.unlucky |= seed == 13
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        self.n_steps += 1
+        if self.unlucky and self.n_steps == 50:
+            raise self.error("the pole broke")
+        return super().step(action)
+
+
+gym.register("Breaks-v0", lambda: Troubled(RuntimeError), max_episode_steps=50)
+gym.register("Interrupts-v0", lambda: Troubled(KeyboardInterrupt), max_episode_steps=50)
+gym.register("Pictures-v0", lambda: Noise(image_space(36, 36, 3)), max_episode_steps=10)
+gym.register("Grids-v0", lambda: Noise(image_space(8, 8, 3)), max_episode_steps=10)
+gym.register("Dicts-v0", lambda: Noise(spaces.Dict(x=spaces.Box(0, 1, (2,)))), max_episode_steps=10)
