@@ -1,9 +1,10 @@
 """The ``sb3-ext`` command. A subcommand's libraries are imported only once it is chosen."""
 
 import argparse
+import gc
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import NamedTuple
 
@@ -25,8 +26,22 @@ COMMANDS = {
 }
 
 
+def _imported(command: Command, owns_process: bool) -> Callable[[list[str]], int | None]:
+    name = f"sb3_ext.zoo.{command.function}"
+    if not owns_process:
+        return resolve_name(name)
+    # Modules stay to the end, so searching them for garbage only wastes time: a quarter of a short command's.
+    gc.disable()
+    try:
+        return resolve_name(name)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run a subcommand, and return the exit status."""
+    owns_process = arguments is None
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     parser = argparse.ArgumentParser(
         prog="sb3-ext",
@@ -43,7 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # Python does this for ``python -m``, but not for an installed script.
         if os.getcwd() not in sys.path:
             sys.path.insert(0, os.getcwd())
-        return resolve_name(f"sb3_ext.zoo.{COMMANDS[name].function}")(arguments[1:]) or 0
+        return _imported(COMMANDS[name], owns_process)(arguments[1:]) or 0
     except UsageError as error:
         print(f"sb3-ext {name}: error: {error}", file=sys.stderr)
         return 2
