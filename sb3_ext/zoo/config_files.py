@@ -45,7 +45,7 @@ def find_config(algo: str, name: str) -> str:
 
 
 def _load(source: str) -> Any:
-    suffix = Path(source).suffix
+    suffix = Path(source).suffix.lower()
     if suffix in (".yml", ".yaml", ".py") and Path(source).is_file():
         if suffix == ".py":
             return runpy.run_path(source).get("hyperparams")
