@@ -45,8 +45,9 @@ def export_onnx(model: BaseAlgorithm, path: str | pathlib.Path) -> None:
 
     The input is ``observation``, or one for each key of a Dict, with the shape and dtype of
     ``model.observation_space``: images have their channels first, and ``VecNormalize`` is not included. The outputs
-    are ``actions`` and, for a Q-learning agent, ``q_values``.
+    are ``actions`` and, for a Q-learning agent, ``q_values``; for ``QRTD`` they are ``quantiles`` and ``value``.
 
+    :param model: it is left as it is. Exporting needs the ``onnx`` extra.
     :param path: gets the suffix ``.onnx`` if it has none
     """
     if importlib.util.find_spec("onnxscript") is None:

@@ -51,6 +51,7 @@ class Residual(nn.Sequential):
 class ImpalaCNN(ConvolutionalEncoder):
     """Three stages of a convolution, a max-pool and two residual blocks, then a max-pool down to at most 6×6.
 
+    :param observation_space: a Box of images
     :param width: multiplies the stages' 16, 32 and 32 channels
     :param spectral_norm: normalise the convolutions of the residual blocks
     """

@@ -16,5 +16,7 @@ def affine(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
 
 @capture_safe
 class Linear(nn.Linear):
+    """``nn.Linear``, whose large products in inference mode go through oneDNN on the CPUs where that is quicker."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         return affine(inputs, self.weight, self.bias)

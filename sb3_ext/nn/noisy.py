@@ -16,6 +16,8 @@ from sb3_ext.nn.linear import Linear, affine
 class NoisyLinear(Linear):
     """y = (W + σ_W ⊙ ε_out ε_inᵀ) x + b + σ_b ⊙ ε_out. ``nn.Linear`` starts W and b as the paper does.
 
+    :param in_features: the number of inputs
+    :param out_features: the number of outputs
     :param std: σ₀; each σ starts at σ₀ / √in_features
     """
 

@@ -130,7 +130,12 @@ class ResumableAlgorithm(BaseAlgorithm):
     def set_parameters(
         self, load_path_or_dict: str | TensorDict, exact_match: bool = True, device: th.device | str = "auto"
     ) -> None:
-        """As in SB3, except that a failure leaves the model as it was."""
+        """As in SB3, except that a failure leaves the model as it was.
+
+        :param load_path_or_dict: a saved model, or what ``get_parameters`` returned
+        :param exact_match: whether everything must be replaced; if not, what is left out stays as it is
+        :param device: where a file's tensors are loaded
+        """
         if vars(self).pop("_is_loading", False):
             # The model is new and the tensors are nobody else's, so there is nothing to protect.
             return super().set_parameters(load_path_or_dict, exact_match, device)
@@ -148,7 +153,12 @@ class ResumableAlgorithm(BaseAlgorithm):
             raise
 
     def save(self, path: File, exclude: Iterable[str] | None = None, include: Iterable[str] | None = None) -> None:
-        """As in SB3, except that an interrupted save leaves the previous file whole."""
+        """As in SB3, except that an interrupted save leaves the previous file whole.
+
+        :param path: a path, which gets the suffix ``.zip`` if it has none, or an open file
+        :param exclude: attributes to leave out, beside the env and the replay buffer
+        :param include: attributes to save that would be left out
+        """
         self._finish_step()
         self.sb3_ext_format = FORMAT_VERSION
         self.sb3_ext_algorithm = self.algorithm_name
@@ -174,6 +184,14 @@ class ResumableAlgorithm(BaseAlgorithm):
         """As in SB3, except that the global random generators are left alone unless ``seed`` is given.
 
         Files are pickles: load only those that you trust.
+
+        :param path: a file from ``save`` or, for a Q-learning agent, from its stock parent class
+        :param env: the env to learn further in; acting needs none
+        :param device: the device to run on, whichever one the model was saved from
+        :param custom_objects: values that replace saved attributes, which are then not unpickled
+        :param print_system_info: print the versions that saved the file, and the present ones
+        :param force_reset: reset the env before learning. For an exact ``resume``, pass False and the env as it was.
+        :param kwargs: constructor arguments to change. Unknown ones, and those that shaped the network, raise.
         """
         saved = read_attributes(path)
         if "sb3_ext_format" in saved:

@@ -20,10 +20,13 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
     Every argument of ``DQN`` keeps its meaning. One left at None gets a default for the observation space and
     the number of envs. One that cannot apply beside the others raises ``ValueError`` if it is set.
 
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class
+    :param env: an env with Discrete actions, or its id
+    :param policy_kwargs: SB3's, such as ``net_arch``
     :param n_steps: the longest window of rewards in a target; 1 by default
     :param double_q: the online network chooses the next action, and the target network values it
     :param dueling: separate value and advantage streams
-    :param noisy: explore with noisy layers; unless it is set, ε is then 0.02, or 0 on images
+    :param noisy: explore with noisy layers; unless it is set, ε then stays at or near 0
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
@@ -35,7 +38,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
     :param per_final_beta: the importance exponent at the end; 1 by default
     :param per_eps: added to each error in proportional mode; 1e-6 by default
     :param td_loss: for the scalar head, ``"mse"`` (the default) or SB3's ``"huber"``
-    :param cvar_alpha: with a distributional head, act and bootstrap on the mean of this worst share of returns
+    :param cvar_alpha: must be 1, since a scalar head knows only the mean
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
     :param mixed_precision: run the encoder in bfloat16
     """

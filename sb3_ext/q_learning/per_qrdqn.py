@@ -20,10 +20,13 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     Every argument of ``QRDQN`` keeps its meaning. One left at None gets a default for the observation space and
     the number of envs. One that cannot apply beside the others raises ``ValueError`` if it is set.
 
+    :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class
+    :param env: an env with Discrete actions, or its id
+    :param policy_kwargs: SB3's, such as ``net_arch``, and ``n_quantiles``
     :param n_steps: the longest window of rewards in a target; 3 by default
     :param double_q: the online network chooses the next action, and the target network values it
     :param dueling: separate value and advantage streams
-    :param noisy: explore with noisy layers; unless it is set, ε is then 0.02, or 0 on images
+    :param noisy: explore with noisy layers; unless it is set, ε then stays at or near 0
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default

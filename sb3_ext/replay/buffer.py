@@ -126,7 +126,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     @property
     def mode(self) -> str:
-        """Setting another mode makes every stored transition new again."""
+        """How transitions are picked. Setting another mode makes every stored transition new again."""
         return self._mode
 
     @mode.setter
@@ -172,6 +172,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> None:
         """As in SB3. A NaN or infinite reward or observation raises ``ValueError``, and nothing is stored.
 
+        :param obs: one observation for each env
+        :param next_obs: what each step led to; at the end of an episode, its final observation
+        :param action: one for each env
+        :param reward: (n_envs,)
+        :param done: (n_envs,), true where an episode terminated or was truncated
+        :param infos: one for each env; ``"TimeLimit.truncated"`` tells a time limit from a termination
         :param next_action_masks: (n_envs, n_actions), true for the actions allowed in ``next_obs``
         """
         require_finite("reward", reward)
@@ -236,6 +242,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     ) -> PrioritizedReplayBufferSamples:
         """Draw a batch, with replacement.
 
+        :param batch_size: the number of transitions
         :param env: normalises observations and rewards, as in SB3
         :param rng: the source of random numbers; NumPy's global one by default, as in SB3
         """
