@@ -1,10 +1,14 @@
 """Rainbow, Double Dueling DQN, prioritized replay and REINFORCE for Stable-Baselines3."""
 
-from sb3_ext.evaluation import QRTD
-from sb3_ext.export import export_onnx
-from sb3_ext.policy_gradient import REINFORCE, GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy
-from sb3_ext.q_learning import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
-from sb3_ext.replay import PrioritizedReplayBuffer
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from sb3_ext.evaluation import QRTD
+    from sb3_ext.export import export_onnx
+    from sb3_ext.policy_gradient import REINFORCE, GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy
+    from sb3_ext.q_learning import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+    from sb3_ext.replay import PrioritizedReplayBuffer
 
 __all__ = [
     "QRTD",
@@ -18,3 +22,16 @@ __all__ = [
     "SoftmaxPolicy",
     "export_onnx",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that ``sb3-ext --help`` does not wait for torch.
+    if name in __all__:
+        for package in ("replay", "q_learning", "policy_gradient", "evaluation", "export"):
+            if name in vars(module := import_module(f"{__name__}.{package}")):
+                return globals().setdefault(name, vars(module)[name])
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

@@ -33,7 +33,7 @@ def measure(case: Case, n_rounds: int, seconds: float) -> list[list[float]]:
 
 
 def duration(seconds: float) -> str:
-    scale, unit = (1e6, "µs") if seconds < 1e-3 else (1e3, "ms") if seconds < 1 else (1, "s")
+    scale, unit = (1e6, "µs") if seconds < 0.999e-3 else (1e3, "ms") if seconds < 0.999 else (1, "s")
     return f"{seconds * scale:.3g} {unit}"
 
 

@@ -31,7 +31,7 @@ def python(*arguments: str) -> Timed:
 
 
 def importing(ours: bool) -> Timed:
-    return python("-c", "import sb3_ext" if ours else "import sb3_contrib")
+    return python("-c", "from sb3_ext import *" if ours else "from sb3_contrib import *")
 
 
 def command(ours: bool) -> Timed:

@@ -115,9 +115,7 @@ class ReplayKeeper(Settings, Collector):
                 f"The replay buffer was saved {origin}, but the model is at step {self.num_timesteps}; "
                 "load the buffer that was saved with it, or carry on with learn(reset_num_timesteps=False)"
             )
-        if self.replay_buffer.size() == 0 and 0 < self.num_timesteps < self._total_timesteps:
-            n_steps = max(self.learning_starts, self.batch_size)
-            self._refill_until = self.num_timesteps + n_steps
+        if 0 < self.num_timesteps < self._total_timesteps and (n_steps := self._refill_if_empty()):
             warnings.warn(
                 f"No replay buffer was loaded: collecting {n_steps} steps before learning again. "
                 "For an exact resume, call load_replay_buffer first.",
@@ -125,6 +123,15 @@ class ReplayKeeper(Settings, Collector):
             )
         if self.replay_buffer.size() == 0:
             self._rollout_steps = self._rollout_episodes = 0
+
+    def _refill_if_empty(self) -> int:
+        """Hold back updates, which on a nearly empty buffer would undo what was learned. Returns the steps to wait."""
+        assert self.replay_buffer is not None
+        if self.replay_buffer.size():
+            return 0
+        n_steps = max(self.learning_starts, self.batch_size)
+        self._refill_until = self.num_timesteps + n_steps
+        return n_steps
 
     def save_replay_buffer(self, path: File) -> None:
         """As in SB3, except that an interrupted save leaves the previous file whole."""

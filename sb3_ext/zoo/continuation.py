@@ -45,7 +45,6 @@ def carry_on(model: ResumableAlgorithm, n_steps: int, may_resume: bool, **kwargs
         model.resume(**kwargs)
         return
     print(f"Carrying on from step {model.num_timesteps} for {n_steps} more")
-    if isinstance(model, ReplayAlgorithm) and model.replay_buffer is not None and model.replay_buffer.size() == 0:
-        # As in resume(): updates on a nearly empty buffer would undo what was learned.
-        model._refill_until = model.num_timesteps + max(model.learning_starts, model.batch_size)
+    if isinstance(model, ReplayAlgorithm):
+        model._refill_if_empty()
     model.learn(n_steps, reset_num_timesteps=False, **kwargs)
