@@ -68,8 +68,13 @@ def build(case: Case, ours: bool) -> Any:
     elif case.env != "CartPole":
         env = VecFrameStack(make_atari_env("PongNoFrameskip-v4", 1 if case.env == "Pong" else 16, seed=0), 4)
     policy = "MlpPolicy" if case.env == "CartPole" else "CnnPolicy"
+    settings = dict(case.settings)
+    if case.env == "CartPole":
+        # The stock classes' own defaults, which are not ours.
+        quantiles = {"n_quantiles": 200} if case.stock is QRDQN else {}
+        settings["policy_kwargs"] = {"net_arch": [64, 64], **quantiles, **settings.get("policy_kwargs", {})}
     own = {"accelerate": "always", **dict(case.own_settings)} if ours else {}
-    return (case.ours if ours else case.stock)(policy, env, device=case.device, **SHARED, **case.settings, **own)
+    return (case.ours if ours else case.stock)(policy, env, device=case.device, **SHARED, **settings, **own)
 
 
 def timed(model: Any, n_steps: int) -> float:

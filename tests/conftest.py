@@ -1,6 +1,8 @@
 import pytest
 import torch as th
 
+from sb3_ext.acceleration import compiled, paths
+
 # Tests run side by side, one to a core.
 th.set_num_threads(1)
 
@@ -10,3 +12,17 @@ th.set_num_threads(1)
 )
 def device(request):
     return request.param
+
+
+@pytest.fixture
+def traced_not_compiled(monkeypatch):
+    """Run the traced graph as it is. It shows what a capture freezes, without the wait for the compiler."""
+    graphs = []
+
+    def interpret(function):
+        module, tensors = compiled.trace(function)
+        graphs.append(module)
+        return th.no_grad()(lambda: module(*tensors)[0])
+
+    monkeypatch.setattr(paths, "compile_function", interpret)
+    return graphs

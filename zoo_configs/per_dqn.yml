@@ -7,18 +7,45 @@ default:
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 50_000
+  learning_rate: lin_3e-3
+  buffer_size: 50_000
+  gamma: 0.995
+  n_steps: 5
+  target_update_interval: 100
+  exploration_initial_eps: 0.5
+  exploration_final_eps: 0.02
+  exploration_fraction: 0.2
+  policy_kwargs: {net_arch: [64, 64]}
 
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
+  target_update_interval: 100
+  exploration_initial_eps: 0.5
+  exploration_final_eps: 0.01
+  exploration_fraction: 0.3
 
+# Random actions never reach the flag. Rare target copies keep the values uneven for long enough to explore by.
 MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 120_000
+  normalize: {norm_obs: true, norm_reward: false}
+  buffer_size: 100_000
+  n_steps: 8
+  exploration_initial_eps: 0.01
+  exploration_final_eps: 0.01
+  learning_rate: lin_2e-3
+  train_freq: 4
+  target_update_interval: 1500
+  per_alpha: 0.3
+  per_beta: 0.4
+  policy_kwargs: {net_arch: [64, 64]}
 
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 100_000
+  n_steps: 3
+  train_freq: 4
 
 # The settings of rainbow.yml, with its n-step returns.
 MinAtar/Breakout-v0: &minatar

@@ -11,10 +11,30 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
+  n_steps: 1
+  train_freq: 2
+  target_update_interval: 100
+  double_q: true
+  dueling: true
+  exploration_initial_eps: 0.5
+  exploration_final_eps: 0.01
+  exploration_fraction: 0.3
 
+# Random actions never reach the flag. Rare target copies keep the values uneven for long enough to explore by.
 MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 120_000
+  normalize: {norm_obs: true, norm_reward: false}
+  buffer_size: 100_000
+  n_steps: 8
+  exploration_initial_eps: 0.01
+  exploration_final_eps: 0.01
+  learning_rate: lin_5e-3
+  target_update_interval: 2000
+  double_q: true
+  dueling: true
+  kappa: 20
+  policy_kwargs: {net_arch: [64, 64], n_quantiles: 16}
 
 LunarLander-v3:
   policy: MlpPolicy

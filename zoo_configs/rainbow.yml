@@ -11,10 +11,31 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
+  n_steps: 1
+  target_update_interval: 100
+  noisy_std: 0.1
+  v_min: -100
+  v_max: 0
+  exploration_initial_eps: 0.3
+  exploration_final_eps: 0.01
+  exploration_fraction: 0.3
 
+# Random actions never reach the flag. Rare target copies keep the values uneven for long enough to explore by.
 MountainCar-v0:
   policy: MlpPolicy
   n_timesteps: 120_000
+  normalize: {norm_obs: true, norm_reward: false}
+  buffer_size: 100_000
+  n_steps: 8
+  exploration_initial_eps: 0.01
+  exploration_final_eps: 0.01
+  learning_rate: lin_4e-3
+  batch_size: 64
+  target_update_interval: 1000
+  noisy_std: 0.1
+  v_min: -100
+  v_max: 0
+  policy_kwargs: {net_arch: [64, 64]}
 
 LunarLander-v3:
   policy: MlpPolicy

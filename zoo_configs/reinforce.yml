@@ -6,19 +6,38 @@ default:
 
 CartPole-v1:
   policy: MlpPolicy
-  n_timesteps: 150_000
+  n_timesteps: 300_000
+  n_envs: 4
+  normalize_advantage: true
+  learning_rate: lin_3e-3
 
 Acrobot-v1:
   policy: MlpPolicy
-  n_timesteps: 500_000
+  n_timesteps: 800_000
+  n_envs: 4
+  normalize: {norm_obs: true, norm_reward: false}
+  normalize_advantage: true
+  learning_rate: lin_3e-3
 
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 1_000_000
+  n_envs: 8
+  normalize: {norm_obs: true, norm_reward: false}
+  normalize_advantage: true
+  learning_rate: lin_3e-3
 
+# With a narrower Gaussian at first, the pendulum mostly learns to spin.
 Pendulum-v1:
   policy: MlpPolicy
   n_timesteps: 1_000_000
+  n_envs: 5
+  normalize: true
+  normalize_advantage: true
+  learning_rate: lin_6e-3
+  gamma: 0.95
+  vf_steps: 30
+  policy_kwargs: {log_std_init: 0.5}
 
 InvertedPendulum-v5:
   policy: MlpPolicy

@@ -18,7 +18,7 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from benchmarks.surface.case import PAIRS, Case, fill
+from benchmarks.surface.case import PAIRS, Case, fill, with_stock_sizes
 from sb3_ext import QRTD, DoubleDuelingPERDQN
 
 Timed = Callable[[], object]
@@ -44,7 +44,7 @@ def agent(pair: str, ours: bool, images: bool = False, **settings: Any) -> Any:
     if images:
         env = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", seed=0), 4)
         return cls("CnnPolicy", env, seed=0, **{"buffer_size": 1000} | settings)
-    return cls("MlpPolicy", gym.make("Acrobot-v1"), seed=0, **settings)
+    return cls("MlpPolicy", gym.make("Acrobot-v1"), seed=0, **with_stock_sizes(pair, settings))
 
 
 def constructing(pair: str, ours: bool) -> Timed:

@@ -28,6 +28,14 @@ class Case(NamedTuple):
     warm_ups: int = 2
 
 
+def with_stock_sizes(pair: str, settings: dict[str, Any]) -> dict[str, Any]:
+    """Add the stock classes' default network and capacity, which are not ours."""
+    if pair == "reinforce":
+        return settings
+    network = {"net_arch": [64, 64], **({"n_quantiles": 200} if pair == "per_qrdqn" else {})}
+    return {"buffer_size": 10**6} | settings | {"policy_kwargs": network | settings.get("policy_kwargs", {})}
+
+
 def fill(buffer: Any) -> None:
     """Make a buffer of vectors full at once, which would take minutes through ``add``."""
     rng = np.random.default_rng(0)

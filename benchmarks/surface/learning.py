@@ -22,7 +22,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from benchmarks.surface.case import PAIRS, Case, fill
+from benchmarks.surface.case import PAIRS, Case, fill, with_stock_sizes
 from sb3_ext import QRTD
 
 SHARED = {"learning_starts": 100, "buffer_size": 100_000, "target_update_interval": 1000, "learning_rate": 1e-4}
@@ -83,7 +83,9 @@ def q_learning(
     envs = VecNormalize(envs) if normalize else envs
     policy = "MultiInputPolicy" if isinstance(envs.observation_space, spaces.Dict) else "MlpPolicy"
     ratio = {"train_freq": max(4 // n_envs, 1), "gradient_steps": max(n_envs // 4, 1)}
-    model = PAIRS[pair][not ours](policy, envs, **SHARED | ratio | settings | (own or {} if ours else {}))
+    model = PAIRS[pair][not ours](
+        policy, envs, **with_stock_sizes(pair, SHARED | ratio | settings) | (own or {} if ours else {})
+    )
     callback = None
     if evaluate:
         # No episode can end sooner, so both sides evaluate for a fifth as many steps as they train.

@@ -57,7 +57,7 @@ class MlpPolicy(QuantileMlpPolicy):
         """Have both networks work in units of at least ``scale``. No quantile changes."""
         networks: Any = self.networks
         for network in networks:
-            network.head.grow(scale, network.quantile_net[-1])
+            network.grow_scale(scale)
 
     def prepare(self, observation: Observation) -> tuple[Any, bool]:
         """Also refuses discrete states that the observation space does not have."""

@@ -7,8 +7,7 @@ suit every task if the network's outputs are multiplied by the size of the retur
 from typing import Any
 
 import numpy as np
-import torch as th
-from torch import Tensor, nn
+from torch import Tensor
 
 from sb3_ext.acceleration import capture_safe
 from sb3_ext.distributions.discrete import Distribution
@@ -36,25 +35,13 @@ class ReturnSize:
 class ScaledQuantileHead(QuantileHead):
     """θ = scale · outputs. The loss is in units of the scale, which keeps the gradient's size the same too."""
 
-    scale: Tensor
-
     def __init__(self, n_quantiles: int) -> None:
         super().__init__(n_quantiles)
-        self.register_buffer("scale", th.tensor(_INITIAL_SCALE))
-
-    def arrange(self, flat: Tensor) -> Tensor:
-        return super().arrange(flat * self.scale)
+        self.use_scale()
+        self.scale.fill_(_INITIAL_SCALE)
 
     def loss(
         self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
     ) -> tuple[Tensor, Tensor]:
         loss, error = super().loss(outputs, target, fractions, **arguments)
         return loss / self.scale, error
-
-    def grow(self, scale: float, last_layer: nn.Linear) -> None:
-        """Raise the scale, and shrink the last layer so that no quantile changes (van Hasselt et al. 2016)."""
-        with th.no_grad():
-            grown = self.scale.clamp(min=scale)
-            for parameter in last_layer.parameters():
-                parameter.mul_(self.scale / grown)
-            self.scale.copy_(grown)

@@ -21,6 +21,8 @@ from sb3_ext.settings import Settings
 _AGENT_NAMES = {"n_steps": "n_steps", "mode": "per_mode", "alpha": "per_alpha", "beta": "per_beta", "eps": "per_eps"}
 # (α, β) in Schaul et al. 2016
 _EXPONENTS = {"proportional": (0.6, 0.4), "rank": (0.7, 0.5), "uniform": (None, None)}
+_STOCK_CAPACITY = 1_000_000
+_SHARE_OF_RUN = 0.2
 
 
 class ReplayKeeper(Settings, Collector):
@@ -56,7 +58,7 @@ class ReplayKeeper(Settings, Collector):
             raise ValueError(f"per_mode ({self.per_mode!r}) cannot apply {foreign}, which is sampled uniformly")
 
         uniform = self.per_mode == "uniform" and ('with per_mode="uniform"' if ours else foreign)
-        alpha, beta = _EXPONENTS[self.per_mode]
+        alpha, beta = self._default_exponents()
         self._settle("per_alpha", alpha, unless=uniform)
         self._settle("per_beta", beta, unless=uniform)
         self._settle("per_final_beta", 1.0, unless=uniform)
@@ -64,6 +66,22 @@ class ReplayKeeper(Settings, Collector):
         for name in ("per_alpha", "per_beta", "per_final_beta", "per_eps"):
             if getattr(self, name) is not None:
                 require_number(name, getattr(self, name), 0)
+
+    def _default_exponents(self) -> tuple[Any, Any]:
+        return _EXPONENTS[self.per_mode]
+
+    def _settle_capacity(self, least: int) -> None:
+        """Only our buffer can grow to suit the run, so any other gets SB3's default."""
+        ours = issubclass(self.replay_buffer_class, PrioritizedReplayBuffer)  # type: ignore[arg-type]
+        self._settle("buffer_size", least if ours else _STOCK_CAPACITY)
+
+    def _fit_capacity_to_run(self, buffer: PrioritizedReplayBuffer) -> None:
+        """Let a default capacity, while nothing is stored, grow to a share of the run."""
+        wanted = min(int(self._total_timesteps * _SHARE_OF_RUN), _STOCK_CAPACITY)
+        if wanted > self.buffer_size and not buffer.size() and not self._is_given("buffer_size"):
+            self.buffer_size = self._defaults_used["buffer_size"] = wanted
+            buffer.buffer_size = max(wanted // self.n_envs, 1)
+            buffer.reset()
 
     def _take_over_buffer_kwargs(self, names: dict[str, str]) -> None:
         """SB3 has users configure a buffer through ``replay_buffer_kwargs``; such values become the agent's."""
@@ -100,6 +118,7 @@ class ReplayKeeper(Settings, Collector):
         with self._temporarily(optimize_memory_usage=self.optimize_memory_usage and not ours):
             result = super()._setup_learn(*args, **kwargs)
         if isinstance(self.replay_buffer, PrioritizedReplayBuffer):
+            self._fit_capacity_to_run(self.replay_buffer)
             self.replay_buffer.expect(max(self._total_timesteps - self.num_timesteps, 0))
         if self.num_timesteps == 0:
             self._run_id = int(self._rng.integers(2**62))

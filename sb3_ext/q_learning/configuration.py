@@ -25,7 +25,7 @@ class QLearningConfiguration(ReplayAlgorithm):
 
     _fixed_once_built = ("head", "dueling", "noisy", "noisy_std", "n_atoms", "v_min", "v_max")
     _default_n_steps: ClassVar[int]
-    _vector_defaults: ClassVar[dict[str, Any]]
+    _vector_defaults: ClassVar[dict[str, Any]] = {}
 
     head: str
     double_q: bool
@@ -78,7 +78,11 @@ class QLearningConfiguration(ReplayAlgorithm):
         policy_class = adapt_policy(self.policy_class, self.policy_aliases)
         if self._policy_defaults is None:
             is_cnn = issubclass(policy_class, self.policy_aliases["CnnPolicy"].__bases__[-1])
-            self._policy_defaults = policy_defaults(self.observation_space, is_cnn, self.policy_kwargs)
+            alias = next((name for name, cls in self.policy_aliases.items() if cls is policy_class), None)
+            has_quantiles = "n_quantiles" in HEADS[self.head].arguments
+            self._policy_defaults = policy_defaults(
+                self.observation_space, alias, is_cnn, has_quantiles, self.policy_kwargs
+            )
             if "optimizer_class" not in self.policy_kwargs:
                 given = self.policy_kwargs.get("optimizer_kwargs") or {}
                 self._policy_defaults["optimizer_kwargs"] = self._default_optimizer_kwargs() | given
@@ -89,14 +93,18 @@ class QLearningConfiguration(ReplayAlgorithm):
         for name in ("double_q", "dueling", "noisy", "munchausen", "mixed_precision"):
             require_choice(name, getattr(self, name), (False, True))
         defaults = defaults_for(self.observation_space, self._vector_defaults)
-        self._settle_replay_ratio(defaults.pop("steps_per_update"))
+        self._settle_replay_ratio(defaults["steps_per_update"])
         self._settle_replay(self._default_n_steps, "proportional")
-        eps_beside_noise = defaults.pop("eps_beside_noise")
-        if self.noisy and not self._is_given("exploration_fraction") and not self._is_given("exploration_final_eps"):
-            # Noisy layers do the exploring.
-            defaults |= {"exploration_initial_eps": eps_beside_noise, "exploration_final_eps": eps_beside_noise}
-        for name, default in ({"exploration_initial_eps": 1.0} | defaults).items():
-            self._settle(name, default)
+        self._settle_capacity(defaults["buffer_size"])
+        for name in ("learning_rate", "learning_starts", "batch_size", "target_update_interval"):
+            self._settle(name, defaults[name])
+        first, last, fraction = defaults["epsilon_beside_noise" if self.noisy else "epsilon"]
+        if self._is_given("exploration_fraction") or self._is_given("exploration_final_eps"):
+            # A schedule written for SB3 starts where SB3's does.
+            first, last = 1.0, defaults["epsilon"][1]
+        self._settle("exploration_initial_eps", first)
+        self._settle("exploration_final_eps", last)
+        self._settle("exploration_fraction", fraction)
         self._settle("noisy_std", 0.5, unless=not self.noisy and "with noisy=False")
 
         for name in ("exploration_initial_eps", "exploration_final_eps"):
@@ -105,6 +113,11 @@ class QLearningConfiguration(ReplayAlgorithm):
         require_number("target_update_interval", self.target_update_interval, 1)
         if self.noisy:
             require_number("noisy_std", self.noisy_std, 0)
+
+    def _default_exponents(self) -> tuple[Any, Any]:
+        if self.per_mode == "proportional":
+            return defaults_for(self.observation_space, self._vector_defaults)["exponents"]
+        return super()._default_exponents()
 
     def _settle_head(self) -> None:
         require_choice("head", self.head, HEADS)

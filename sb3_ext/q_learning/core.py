@@ -16,11 +16,13 @@ from torch.utils._pytree import tree_leaves
 from sb3_ext.acceleration import no_autograd
 from sb3_ext.acting import Actor, as_masks, overrides
 from sb3_ext.observations import Observation
+from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import Objective
 from sb3_ext.q_learning.configuration import QLearningConfiguration
 from sb3_ext.q_learning.exploration import epsilon_greedy
 from sb3_ext.q_learning.loss import QLearningLoss
 from sb3_ext.q_learning.munchausen import Munchausen
+from sb3_ext.q_learning.output_scale import CHECK_AT_GROWTH, needed_scale, return_size
 from sb3_ext.q_learning.policies import ActionValuePolicy
 
 # However often the target network is copied, a head gets this many updates between two reviews.
@@ -44,6 +46,7 @@ class QLearning(QLearningConfiguration):
     _review_due = False
     _updates_at_review = 0
     _updates_at_call = 0
+    _next_scale_check = 0.0
 
     def _setup_model(self) -> None:
         super()._setup_model()
@@ -52,6 +55,7 @@ class QLearning(QLearningConfiguration):
     def _bind_policy(self) -> None:
         self._create_aliases()  # type: ignore[attr-defined]
         self._online, self._target = self.policy.networks
+        self._head = self._online.head
         # The parent copies batch norm's statistics to the target network; any other buffer belongs there too.
         self.batch_norm_stats, self.batch_norm_stats_target = (
             [buffer for buffer in network.features_extractor.buffers() if buffer.is_floating_point()]
@@ -71,21 +75,37 @@ class QLearning(QLearningConfiguration):
         if not self._resuming:
             self._update_exploration_rate()
             self._updates_at_call = self._n_updates
+            self._next_scale_check = min(self._next_scale_check, self.num_timesteps * CHECK_AT_GROWTH)
         return result
 
     # Learning
 
-    def _objective(self, batch_size: int) -> Objective:
-        self._settle_targets()
+    def _stored_rewards(self) -> np.ndarray:
         buffer = self.replay_buffer
         assert buffer is not None
-        rewards = buffer._normalize_reward(buffer.rewards[: max(buffer.size(), 1)], self._vec_normalize_env)
+        return buffer._normalize_reward(buffer.rewards[: max(buffer.size(), 1)], self._vec_normalize_env)
+
+    def _fit_output_scale(self) -> None:
+        """A learning rate that the user gives means what it does in SB3, so only the default one gets a scale."""
+        self._next_scale_check = max(self.num_timesteps, 1) * CHECK_AT_GROWTH
+        if not isinstance(self.learning_rate, PerCallSchedule) or not self._head.is_linear:
+            return
+        buffer: Any = self.replay_buffer
+        rewards, present = self._stored_rewards(), self._head.scale.item()
+        terminations = buffer.dones[: len(rewards)] > buffer.timeouts[: len(rewards)]
+        if (scale := needed_scale(return_size(rewards, terminations, self.gamma), present)) > present:
+            for network in self.policy.networks:
+                network.grow_scale(scale)
+
+    def _objective(self, batch_size: int) -> Objective:
+        self._settle_targets()
+        rewards = self._stored_rewards()
         for network in self.policy.networks:
             network.head.start(float(rewards.min()), float(rewards.max()))
         munchausen = (
             Munchausen(self.munchausen_alpha, self.munchausen_tau, self.munchausen_clip) if self.munchausen else None
         )
-        n_fractions = self._online.head.n_fractions
+        n_fractions = self._head.n_fractions
         return Objective(
             QLearningLoss(
                 self._online, self._target, self.double_q, self._head_loss_arguments(), self.cvar_alpha, munchausen
@@ -95,17 +115,19 @@ class QLearning(QLearningConfiguration):
         )
 
     def _objective_constants(self) -> tuple:
-        return _loss_settings(self)
+        return _loss_settings(self), self._head.is_scaled
 
     def _on_step(self) -> None:
         super()._on_step()
         if self._anneal_scale != 1:
             self._update_exploration_rate()
         if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            polyak_update(self._online.head.tracked(), self._target.head.tracked(), self.tau)
+            polyak_update(self._head.tracked(), self._target.head.tracked(), self.tau)
             self._review_due = self._n_updates - self._updates_at_review >= UPDATES_PER_REVIEW
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        if self.num_timesteps >= self._next_scale_check:
+            self._fit_output_scale()
         if self._review_due:
             # A head needs updates to recover from a review, so one near the end is left to the next learn().
             steps_left = self._total_timesteps - self.num_timesteps
@@ -114,7 +136,7 @@ class QLearning(QLearningConfiguration):
                 or self._n_updates == self._updates_at_call
             ):
                 self._review_due, self._updates_at_review = False, self._n_updates
-                self._online.head.review()
+                self._head.review()
         super().train(gradient_steps, batch_size)
 
     def _update_exploration_rate(self) -> None:
@@ -123,7 +145,7 @@ class QLearning(QLearningConfiguration):
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def dump_logs(self) -> None:
-        for name, value in self._online.head.statistics().items():
+        for name, value in self._head.statistics().items():
             self.logger.record(f"train/{name}", value)
         super().dump_logs()
 
@@ -160,7 +182,7 @@ class QLearning(QLearningConfiguration):
         plan = self.plan
         if self._mode_matters and self._online.training:
             self.policy.set_training_mode(False)
-        key = (plan.path, self._last_masks is None, self.cvar_alpha, self._obs_dtypes)
+        key = (plan.path, self._last_masks is None, self.cvar_alpha, self._obs_dtypes, self._head.is_scaled)
         if self._actor is None or key != self._actor_key:
             act = partial(self._online.act, cvar_alpha=self.cvar_alpha)
             self._actor = Actor(act, inputs, plan, self.device, list(self._online.parameters()), self._online.stateless)
@@ -205,7 +227,7 @@ class QLearning(QLearningConfiguration):
 
     def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
         """Each action's returns, in ascending order, and their probabilities: both ([batch,] n_actions, n)."""
-        if not self._online.head.is_distributional:
+        if not self._head.is_distributional:
             raise ValueError(f"return_distribution needs a distributional head, not head={self.head!r}; use q_values")
         obs, vectorized = self.policy.prepare(observation)
         with th.no_grad():
@@ -214,5 +236,5 @@ class QLearning(QLearningConfiguration):
         return (values, masses) if vectorized else (values[0], masses[0])
 
     def _excluded_save_params(self) -> list[str]:
-        transient = ["_online", "_target", "_actor", "_actor_key", "_acts_through_predict", "_obs_dtypes"]
+        transient = ["_online", "_target", "_head", "_actor", "_actor_key", "_acts_through_predict", "_obs_dtypes"]
         return [*super()._excluded_save_params(), *transient, "batch_norm_stats", "batch_norm_stats_target"]

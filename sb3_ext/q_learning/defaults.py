@@ -10,13 +10,19 @@ from sb3_ext.observations import has_images, is_image
 from sb3_ext.off_policy.schedule import PerCallSchedule
 
 VECTORS: dict[str, Any] = {
+    # Falling to almost 0 settles the final model.
+    "learning_rate": PerCallSchedule(2e-3, 2e-5),
     "learning_starts": 1000,
-    "batch_size": 64,
-    "steps_per_update": 2,
-    "exploration_fraction": 0.2,
-    "exploration_final_eps": 0.05,
-    # Noise alone can leave an action untried for good in a small network.
-    "eps_beside_noise": 0.02,
+    "batch_size": 128,
+    "steps_per_update": 4,
+    "target_update_interval": 200,
+    # The least capacity, see ReplayKeeper. A small network learns better when it can forget its first failures.
+    "buffer_size": 20_000,
+    # (α, β) in proportional mode. Unclipped rewards give rare huge errors, which the paper's values over-fit.
+    "exponents": (0.2, 0.7),
+    # (first ε, last ε, share of the run between them). Noise alone can leave an action untried for good.
+    "epsilon": (0.5, 0.02, 0.7),
+    "epsilon_beside_noise": (0.3, 0.02, 0.7),
 }
 IMAGES: dict[str, Any] = {
     "learning_rate": 1e-4,
@@ -24,25 +30,32 @@ IMAGES: dict[str, Any] = {
     "batch_size": 32,
     "steps_per_update": 4,
     "target_update_interval": 2000,
-    "exploration_fraction": 0.1,
-    "exploration_final_eps": 0.01,
-    "eps_beside_noise": 0.0,
+    "buffer_size": 1_000_000,
+    "exponents": (0.6, 0.4),
+    "epsilon": (1.0, 0.01, 0.1),
+    "epsilon_beside_noise": (0.0, 0.0, 0.1),
 }
+VECTOR_NET_ARCH = (128, 128)
+VECTOR_QUANTILES = 32
 
 
-def for_vectors(first_learning_rate: float, target_update_interval: int) -> dict[str, Any]:
-    """The defaults in which the agents differ. The learning rate falls to almost 0, which settles the final model."""
-    schedule = PerCallSchedule(first_learning_rate, 2e-5)
-    return VECTORS | {"learning_rate": schedule, "target_update_interval": target_update_interval}
+def defaults_for(space: spaces.Space, for_vectors: dict[str, Any]) -> dict[str, Any]:
+    """:param for_vectors: where an agent departs from ``VECTORS``"""
+    return IMAGES if has_images(space) else VECTORS | for_vectors
 
 
-def defaults_for(space: spaces.Space, vectors: dict[str, Any]) -> dict[str, Any]:
-    return dict(IMAGES if has_images(space) else vectors)
+def policy_defaults(
+    space: spaces.Space, alias: str | None, is_cnn_policy: bool, has_quantiles: bool, policy_kwargs: dict[str, Any]
+) -> dict[str, Any]:
+    """Entries for ``policy_kwargs`` where ours differ from SB3's.
 
-
-def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Entries for ``policy_kwargs`` where ours differ from SB3's."""
+    :param alias: the policy's name, or None for a class of the user's, whose constructor may choose the network
+    """
     defaults: dict[str, Any] = {}
+    if alias in ("MlpPolicy", "MultiInputPolicy") and not has_images(space):
+        defaults["net_arch"] = list(VECTOR_NET_ARCH)
+        if has_quantiles:
+            defaults["n_quantiles"] = VECTOR_QUANTILES
     if is_cnn_policy and "features_extractor_class" not in policy_kwargs:
         if not is_image(space):
             raise ValueError(f'"CnnPolicy" needs images, but the observations are {space}; use "MlpPolicy"')

@@ -107,7 +107,12 @@ class ActionValueNetwork(BasePolicy):
             split = self._trunk_noise_size
             trunk_noise, noise = (None, None) if noise is None else (noise[:split] if split else None, noise[split:])
             features = head.condition(self.trunk(features, trunk_noise), fractions)
-        return head.arrange(self._modules[self.body_name](features, noise))  # type: ignore[misc]
+        flat = self._modules[self.body_name](features, noise)  # type: ignore[misc]
+        return head.arrange(flat * head.scale if head.is_scaled else flat)
+
+    def grow_scale(self, scale: float) -> None:
+        """Multiply the last layer's outputs by at least this from now on, without changing them."""
+        self.head.grow(scale, getattr(self, self.body_name)[-1])
 
     def outputs(self, obs: PyTorchObs, noise: Tensor | None = None, fractions: Tensor | None = None) -> Tensor:
         """(batch, actions, n), for the head to interpret.

@@ -9,7 +9,6 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
 from sb3_ext.q_learning.core import QLearning
-from sb3_ext.q_learning.defaults import for_vectors
 from sb3_ext.q_learning.policies import QRDQN_POLICIES
 from sb3_ext.settings import given_arguments
 
@@ -26,15 +25,15 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     :param n_steps: the longest window of rewards in a target; 3 by default
     :param double_q: the online network chooses the next action, and the target network values it
     :param dueling: separate value and advantage streams
-    :param noisy: explore with noisy layers; unless it is set, ε then stays at or near 0
+    :param noisy: explore with noisy layers, and by default with a smaller ε
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
     :param munchausen_tau: the soft policy's temperature; 0.03 by default
     :param munchausen_clip: the lower bound of τ ln π in the bonus; −1 by default
     :param per_mode: ``"proportional"`` (the default), ``"rank"`` or ``"uniform"``
-    :param per_alpha: the priority exponent; 0.6 by default, 0.7 for ranks
-    :param per_beta: the importance exponent at the start; 0.4 by default, 0.5 for ranks
+    :param per_alpha: the priority exponent; by default 0.2 for vectors, 0.6 for images, 0.7 for ranks
+    :param per_beta: the importance exponent at the start; by default 0.7 for vectors, 0.4 for images, 0.5 for ranks
     :param per_final_beta: the importance exponent at the end; 1 by default
     :param per_eps: added to each error in proportional mode; 1e-6 by default
     :param kappa: for quantiles, the Huber threshold; 1 by default, and 0 is plain quantile regression
@@ -46,14 +45,13 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     algorithm_name = "PrioritizedQRDQN"
     policy_aliases = QRDQN_POLICIES
     _default_n_steps = 3
-    _vector_defaults = for_vectors(first_learning_rate=6e-3, target_update_interval=100)
 
     def __init__(
         self,
         policy: str | type[BasePolicy],
         env: GymEnv | str,
         learning_rate: float | Schedule | None = None,
-        buffer_size: int = 1_000_000,
+        buffer_size: int | None = None,
         learning_starts: int | None = None,
         batch_size: int | None = None,
         tau: float = 1.0,

@@ -10,7 +10,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
-from sb3_ext.acceleration import Plan, accelerate, compiled, make_plan, paths, staging
+from sb3_ext.acceleration import Plan, accelerate, make_plan, paths, staging
 from sb3_ext.nn import ImpalaCNN
 from sb3_ext.off_policy import algorithm
 from sb3_ext.q_learning.heads import HEADS
@@ -19,20 +19,6 @@ from tests.envs import Noise, image_space
 from tests.persistence.test_resume import SETUPS
 
 CPU = th.device("cpu")
-
-
-@pytest.fixture
-def traced_not_compiled(monkeypatch):
-    """Run the traced graph as it is. It shows what a capture freezes, without the wait for the compiler."""
-    graphs = []
-
-    def interpret(function):
-        module, tensors = compiled.trace(function)
-        graphs.append(module)
-        return th.no_grad()(lambda: module(*tensors)[0])
-
-    monkeypatch.setattr(paths, "compile_function", interpret)
-    return graphs
 
 
 def both_paths(agent, n_steps=150, callback=lambda: None, policy_kwargs=None, **kwargs):

@@ -21,6 +21,33 @@ class Head(nn.Module):
     n_outputs: int
     #: How many quantile levels the network takes as inputs, through ``condition``.
     n_fractions = 0
+    #: With ``is_scaled``, the factor on the last layer's outputs. Until then it is not saved, so SB3's weights fit.
+    scale: Tensor
+    is_scaled = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.register_buffer("scale", th.ones(()), persistent=False)
+
+    def use_scale(self) -> None:
+        self.register_buffer("scale", self.scale)
+        self.is_scaled = True
+
+    @th.no_grad()
+    def grow(self, scale: float, last_layer: nn.Module) -> None:
+        """Raise the scale, and shrink the last layer so that no output changes (van Hasselt et al. 2016)."""
+        self.use_scale()
+        grown = self.scale.clamp(min=scale)
+        for parameter in last_layer.parameters():
+            parameter.mul_(self.scale / grown)
+        self.scale.copy_(grown)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        if f"{prefix}scale" in state_dict:
+            self.use_scale()
+        elif self.is_scaled:
+            state_dict[f"{prefix}scale"] = th.ones(())
+        super()._load_from_state_dict(state_dict, prefix, *args)
 
     @classmethod
     def check_loss_arguments(cls, **arguments: Any) -> None:

@@ -1,0 +1,48 @@
+import pytest
+from stable_baselines3.common.buffers import ReplayBuffer
+from stable_baselines3.dqn.policies import DQNPolicy
+
+from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from tests.agents import At, every_agent
+
+
+def cartpole(agent=DoubleDuelingPERDQN, policy="MlpPolicy", **kwargs):
+    return agent(policy, "CartPole-v1", seed=0, device="cpu", **kwargs)
+
+
+@pytest.mark.parametrize(("budget", "capacity"), [(50_000, 20_000), (10**6, 200_000), (10**8, 10**6)])
+def test_the_default_capacity_is_a_fifth_of_the_run_within_bounds(budget, capacity, tmp_path):
+    model = cartpole(accelerate="never").learn(budget, At(3))
+    assert (model.buffer_size, model.replay_buffer.buffer_size, model.replay_buffer.size()) == (capacity, capacity, 3)
+    model.save(tmp_path / "model")
+    assert DoubleDuelingPERDQN.load(tmp_path / "model").replay_buffer.buffer_size == capacity
+
+
+def test_a_given_capacity_stays_and_so_does_a_buffer_in_use():
+    assert cartpole(buffer_size=20_000).learn(10**6, At(3)).replay_buffer.buffer_size == 20_000
+    model = cartpole().learn(5000, At(3)).learn(10**6, At(6), reset_num_timesteps=False)
+    assert (model.replay_buffer.buffer_size, model.replay_buffer.size()) == (20_000, 6)
+
+
+def test_sb3s_buffers_get_sb3s_capacity():
+    assert cartpole(replay_buffer_class=ReplayBuffer).replay_buffer.buffer_size == 10**6
+
+
+@every_agent
+def test_an_exploration_schedule_written_for_sb3_starts_at_1(agent):
+    assert cartpole(agent).exploration_initial_eps < 1
+    assert cartpole(agent, exploration_fraction=0.1, exploration_final_eps=0.05).exploration_initial_eps == 1
+
+
+def test_a_users_policy_class_chooses_its_own_network():
+    class Narrow(DQNPolicy):
+        def __init__(self, *args, **kwargs):
+            super().__init__(*args, net_arch=[7], **kwargs)
+
+    assert cartpole(policy=Narrow).q_net.net_arch == [7]
+    assert cartpole().q_net.net_arch == [128, 128]
+
+
+def test_both_quantile_agents_have_32_quantiles_for_vectors():
+    for model in (cartpole(PrioritizedQRDQN), cartpole(RainbowDQN, head="quantile")):
+        assert model.return_distribution(model.env.reset())[0].shape == (1, 2, 32)
