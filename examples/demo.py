@@ -22,7 +22,6 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/demo"))
     arguments = parser.parse_args()
 
-    print("The bar pauses near step 1,000 while the update is compiled.")
     model = RainbowDQN("MlpPolicy", ENV, seed=arguments.seed).learn(BUDGET, progress_bar=True)
     score, _ = evaluate_policy(model, make_vec_env(ENV, n_envs=10, seed=arguments.seed + 1), 20)
     print(f"It balances for {score:.0f} of {LONGEST_EPISODE} steps, on average over 20 new episodes.")

@@ -1,6 +1,7 @@
 """Rainbow, Double Dueling DQN, prioritized replay and REINFORCE for Stable-Baselines3."""
 
 from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -30,6 +31,8 @@ def __getattr__(name: str) -> Any:
         for package in ("replay", "q_learning", "policy_gradient", "evaluation", "export"):
             if name in vars(module := import_module(f"{__name__}.{package}")):
                 return globals().setdefault(name, vars(module)[name])
+    elif name.isidentifier() and not name.startswith("_") and find_spec(f"{__name__}.{name}"):
+        return import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from sb3_ext.zoo.errors import UsageError, require_extra
+from sb3_ext.zoo.errors import ZOO_MODULES, UsageError, require_extra
 
 
 class Command(NamedTuple):
@@ -17,11 +17,10 @@ class Command(NamedTuple):
     needs: tuple[str, ...]
 
 
-_ZOO = ("rl_zoo3", "requests", "filelock")
 COMMANDS = {
-    "train": Command("train or tune an agent, with rl_zoo3's flags", "programs:train", _ZOO),
-    "enjoy": Command("watch a trained agent, with rl_zoo3's flags", "programs:enjoy", _ZOO),
-    "sweep": Command("train and score each algorithm on each env with each seed", "sweep:sweep", (*_ZOO, "joblib")),
+    "train": Command("train or tune an agent, with rl_zoo3's flags", "programs:train", ZOO_MODULES),
+    "enjoy": Command("watch a trained agent, with rl_zoo3's flags", "programs:enjoy", ZOO_MODULES),
+    "sweep": Command("train and score algorithms × envs × seeds", "sweep:sweep", (*ZOO_MODULES, "joblib")),
     "plot": Command("learning curves and a table from a sweep's folder", "plot:plot", ("scipy", "matplotlib")),
 }
 

@@ -78,7 +78,8 @@ class ReplayKeeper(Settings, Collector):
     def _fit_capacity_to_run(self, buffer: PrioritizedReplayBuffer) -> None:
         """Let a default capacity, while nothing is stored, grow to a share of the run."""
         wanted = min(int(self._total_timesteps * _SHARE_OF_RUN), _STOCK_CAPACITY)
-        if wanted > self.buffer_size and not buffer.size() and not self._is_given("buffer_size"):
+        as_built = not self._is_given("buffer_size") and buffer.buffer_size == max(self.buffer_size // self.n_envs, 1)
+        if wanted > self.buffer_size and as_built and not buffer.size():
             self.buffer_size = self._defaults_used["buffer_size"] = wanted
             buffer.buffer_size = max(wanted // self.n_envs, 1)
             buffer.reset()

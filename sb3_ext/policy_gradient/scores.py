@@ -8,7 +8,7 @@ import torch as th
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
 
-from sb3_ext.acceleration import capture_obstacle, has_hooks
+from sb3_ext.acceleration import has_hooks, is_listed
 
 #: From a range of steps to their (steps,) terms, such as log π(aₜ|sₜ). A term depends on its own step only.
 Terms = Callable[[slice], th.Tensor]
@@ -91,7 +91,7 @@ def _plain_linear_layers(policy: ActorCriticPolicy) -> list[nn.Linear]:
     return [
         layer
         for part in parts
-        if capture_obstacle(part) is None and not has_hooks(part)
+        if is_listed(part) and not has_hooks(part)
         for layer in part.modules()
         if type(layer) is nn.Linear and all(id(p) in theta and owners.count(id(p)) == 1 for p in layer.parameters())
     ]

@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 
 from sb3_ext.arguments import require_choice, require_number
 from sb3_ext.off_policy import ReplayAlgorithm
-from sb3_ext.q_learning.defaults import defaults_for, policy_defaults
+from sb3_ext.q_learning.defaults import defaults_for, network_defaults, policy_defaults
 from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.policies import adapt_policy
 from sb3_ext.replay.stock import PLAIN_BUFFERS
@@ -78,11 +78,12 @@ class QLearningConfiguration(ReplayAlgorithm):
         policy_class = adapt_policy(self.policy_class, self.policy_aliases)
         if self._policy_defaults is None:
             is_cnn = issubclass(policy_class, self.policy_aliases["CnnPolicy"].__bases__[-1])
-            alias = next((name for name, cls in self.policy_aliases.items() if cls is policy_class), None)
-            has_quantiles = "n_quantiles" in HEADS[self.head].arguments
-            self._policy_defaults = policy_defaults(
-                self.observation_space, alias, is_cnn, has_quantiles, self.policy_kwargs
-            )
+            self._policy_defaults = policy_defaults(self.observation_space, is_cnn, self.policy_kwargs)
+            # A policy class of the user's may choose the network in its constructor.
+            if policy_class in self.policy_aliases.values() and not is_cnn:
+                has_quantiles = "n_quantiles" in HEADS[self.head].arguments
+                network = network_defaults(self.observation_space, has_quantiles, self.policy_kwargs)
+                self._policy_defaults = network | self._policy_defaults
             if "optimizer_class" not in self.policy_kwargs:
                 given = self.policy_kwargs.get("optimizer_kwargs") or {}
                 self._policy_defaults["optimizer_kwargs"] = self._default_optimizer_kwargs() | given
@@ -100,15 +101,15 @@ class QLearningConfiguration(ReplayAlgorithm):
             self._settle(name, defaults[name])
         first, last, fraction = defaults["epsilon_beside_noise" if self.noisy else "epsilon"]
         if self._is_given("exploration_fraction") or self._is_given("exploration_final_eps"):
-            # A schedule written for SB3 starts where SB3's does.
-            first, last = 1.0, defaults["epsilon"][1]
+            # The rest of a schedule written for SB3 is SB3's.
+            first, last, fraction = 1.0, defaults["epsilon"][1], 0.1
         self._settle("exploration_initial_eps", first)
-        self._settle("exploration_final_eps", last)
+        require_number("exploration_initial_eps", self.exploration_initial_eps, 0, 1)
+        self._settle("exploration_final_eps", min(last, self.exploration_initial_eps))
         self._settle("exploration_fraction", fraction)
         self._settle("noisy_std", 0.5, unless=not self.noisy and "with noisy=False")
 
-        for name in ("exploration_initial_eps", "exploration_final_eps"):
-            require_number(name, getattr(self, name), 0, 1)
+        require_number("exploration_final_eps", self.exploration_final_eps, 0, 1)
         require_number("exploration_fraction", self.exploration_fraction, 0)
         require_number("target_update_interval", self.target_update_interval, 1)
         if self.noisy:

@@ -55,7 +55,7 @@ class QLearning(QLearningConfiguration):
     def _bind_policy(self) -> None:
         self._create_aliases()  # type: ignore[attr-defined]
         self._online, self._target = self.policy.networks
-        self._head = self._online.head
+        self._head, self._target_head = self._online.head, self._target.head
         # The parent copies batch norm's statistics to the target network; any other buffer belongs there too.
         self.batch_norm_stats, self.batch_norm_stats_target = (
             [buffer for buffer in network.features_extractor.buffers() if buffer.is_floating_point()]
@@ -115,14 +115,18 @@ class QLearning(QLearningConfiguration):
         )
 
     def _objective_constants(self) -> tuple:
-        return _loss_settings(self), self._head.is_scaled
+        return _loss_settings(self), self._head.is_scaled, self._target_head.is_scaled
 
     def _on_step(self) -> None:
+        copies = (self._n_calls + 1) % max(self.target_update_interval // self.n_envs, 1) == 0
+        if copies and self._head.is_scaled:
+            # Weights can be copied only between equal scales, and a user may have loaded one network alone.
+            self._target.rescale(self._head.scale)
         super()._on_step()
         if self._anneal_scale != 1:
             self._update_exploration_rate()
-        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            polyak_update(self._head.tracked(), self._target.head.tracked(), self.tau)
+        if copies:
+            polyak_update(self._head.tracked(), self._target_head.tracked(), self.tau)
             self._review_due = self._n_updates - self._updates_at_review >= UPDATES_PER_REVIEW
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
@@ -236,5 +240,14 @@ class QLearning(QLearningConfiguration):
         return (values, masses) if vectorized else (values[0], masses[0])
 
     def _excluded_save_params(self) -> list[str]:
-        transient = ["_online", "_target", "_head", "_actor", "_actor_key", "_acts_through_predict", "_obs_dtypes"]
+        transient = [
+            "_online",
+            "_target",
+            "_head",
+            "_target_head",
+            "_actor",
+            "_actor_key",
+            "_acts_through_predict",
+            "_obs_dtypes",
+        ]
         return [*super()._excluded_save_params(), *transient, "batch_norm_stats", "batch_norm_stats_target"]

@@ -35,8 +35,6 @@ IMAGES: dict[str, Any] = {
     "epsilon": (1.0, 0.01, 0.1),
     "epsilon_beside_noise": (0.0, 0.0, 0.1),
 }
-VECTOR_NET_ARCH = (128, 128)
-VECTOR_QUANTILES = 32
 
 
 def defaults_for(space: spaces.Space, for_vectors: dict[str, Any]) -> dict[str, Any]:
@@ -44,18 +42,17 @@ def defaults_for(space: spaces.Space, for_vectors: dict[str, Any]) -> dict[str, 
     return IMAGES if has_images(space) else VECTORS | for_vectors
 
 
-def policy_defaults(
-    space: spaces.Space, alias: str | None, is_cnn_policy: bool, has_quantiles: bool, policy_kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    """Entries for ``policy_kwargs`` where ours differ from SB3's.
+def network_defaults(space: spaces.Space, has_quantiles: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Our network for vectors. ``policy_kwargs`` with a ``net_arch`` build the network that they would in SB3."""
+    if has_images(space) or "net_arch" in policy_kwargs:
+        return {}
+    quantiles = {"n_quantiles": policy_kwargs.get("n_quantiles", 32)} if has_quantiles else {}
+    return {"net_arch": [128, 128], **quantiles}
 
-    :param alias: the policy's name, or None for a class of the user's, whose constructor may choose the network
-    """
+
+def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Entries for ``policy_kwargs`` where our encoders differ from SB3's."""
     defaults: dict[str, Any] = {}
-    if alias in ("MlpPolicy", "MultiInputPolicy") and not has_images(space):
-        defaults["net_arch"] = list(VECTOR_NET_ARCH)
-        if has_quantiles:
-            defaults["n_quantiles"] = VECTOR_QUANTILES
     if is_cnn_policy and "features_extractor_class" not in policy_kwargs:
         if not is_image(space):
             raise ValueError(f'"CnnPolicy" needs images, but the observations are {space}; use "MlpPolicy"')

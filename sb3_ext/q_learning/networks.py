@@ -112,7 +112,10 @@ class ActionValueNetwork(BasePolicy):
 
     def grow_scale(self, scale: float) -> None:
         """Multiply the last layer's outputs by at least this from now on, without changing them."""
-        self.head.grow(scale, getattr(self, self.body_name)[-1])
+        self.rescale(self.head.scale.clamp(min=scale))
+
+    def rescale(self, scale: Tensor) -> None:
+        self.head.rescale(scale, getattr(self, self.body_name)[-1])
 
     def outputs(self, obs: PyTorchObs, noise: Tensor | None = None, fractions: Tensor | None = None) -> Tensor:
         """(batch, actions, n), for the head to interpret.

@@ -1,6 +1,6 @@
 """rl_zoo3 with our algorithms. Needs the ``zoo`` extra."""
 
-from sb3_ext.zoo.errors import require_extra
+from sb3_ext.zoo.errors import ZOO_MODULES, require_extra
 
 __all__ = ["register"]
 
@@ -11,7 +11,7 @@ def register() -> None:
     Adds ``per_dqn``, ``rainbow``, ``per_qrdqn`` and ``reinforce`` with their configs and search spaces, and MinAtar's
     env ids. This imports rl_zoo3, which replaces Gymnasium's ``TimeLimit`` for the whole process.
     """
-    require_extra("sb3_ext.zoo", "zoo", "rl_zoo3", "requests", "filelock")
+    require_extra("sb3_ext.zoo", "zoo", *ZOO_MODULES)
     from sb3_ext.zoo.registration import register_all
 
     register_all()

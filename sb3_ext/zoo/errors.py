@@ -4,6 +4,8 @@ import difflib
 from collections.abc import Iterable
 from importlib.util import find_spec
 
+ZOO_MODULES = ("rl_zoo3", "requests", "filelock")
+
 
 class UsageError(ValueError):
     """The command prints this without a traceback."""

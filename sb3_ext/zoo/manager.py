@@ -18,6 +18,7 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
 from sb3_ext.nn.encoders import is_small_image
+from sb3_ext.observations import is_image
 from sb3_ext.zoo import search_spaces
 from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.atari import make_games
@@ -43,7 +44,7 @@ def _policy_for(algo: str, space: spaces.Space) -> str:
         return "MultiInputPolicy"
     if algo == "reinforce":
         return "CnnPolicy" if is_image_space(space) and not is_small_image(space) else "MlpPolicy"
-    return "CnnPolicy" if isinstance(space, spaces.Box) and len(space.shape) == 3 else "MlpPolicy"
+    return "CnnPolicy" if is_image(space) else "MlpPolicy"
 
 
 class Manager(ExperimentManager):

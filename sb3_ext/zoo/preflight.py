@@ -6,16 +6,18 @@ import io
 import tempfile
 import warnings
 from contextlib import redirect_stdout
+from importlib.metadata import version
 from typing import Any
 
 import rl_zoo3.train
 import torch as th
 
+from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.errors import UsageError
 from sb3_ext.zoo.flags import StoreTexts, parser_of
 from sb3_ext.zoo.manager import Manager
 from sb3_ext.zoo.records import FILE_NAME, Record, described
-from sb3_ext.zoo.worker import OUTPUT, Run
+from sb3_ext.zoo.worker import OUTPUT, Run, occupied
 
 _TUNING = (
     *("optimize_hyperparameters", "optimization_log_path", "n_trials", "max_total_trials", "no_optim_plots"),
@@ -108,17 +110,22 @@ def _by_flag(arguments: list[str]) -> dict[str, Any]:
 def is_finished(run: Run) -> bool:
     if (run.folder / FILE_NAME).exists():
         return True
-    if run.folder.exists() and any(run.folder.iterdir()) and not (run.folder / OUTPUT).exists():
-        raise UsageError(f"{run.folder} is where {run} goes, but no sweep made it; move it, or choose another -f")
+    if reason := occupied(run):
+        raise UsageError(reason)
     return False
+
+
+def _terms(run: Run, final_episodes: int, release: str) -> dict[str, Any]:
+    """Another release may give our agents other defaults."""
+    return {"--final-episodes": final_episodes} | ({"sb3-ext's version": release} if run.algo in AGENTS else {})
 
 
 def require_same(run: Run, arguments: list[str], settings: dict[str, str], final_episodes: int) -> None:
     """Refuse to take a finished run for one that is now asked for in other terms."""
     record = Record.read(run.folder)
     differences = _differences(
-        _by_flag(record.arguments) | record.hyperparameters | {"--final-episodes": len(record.returns)},
-        _by_flag(arguments) | settings | {"--final-episodes": final_episodes},
+        _by_flag(record.arguments) | record.hyperparameters | _terms(run, len(record.returns), record.version),
+        _by_flag(arguments) | settings | _terms(run, final_episodes, version("sb3-ext")),
     )
     if differences:
         raise UsageError(

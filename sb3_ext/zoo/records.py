@@ -25,6 +25,7 @@ class Record:
     :param hyperparameters: the ``repr`` of each entry of the run's config
     :param evaluations: (env steps, seconds, mean return) for each evaluation during training
     :param returns: the final model's evaluation episodes
+    :param version: sb3-ext's, whose defaults filled in what the config left out
     """
 
     algo: str
@@ -36,6 +37,7 @@ class Record:
     seconds: float
     evaluations: list[tuple[int, float, float]]
     returns: list[float]
+    version: str = "0.1.0"
 
     def write(self, folder: Path) -> None:
         with atomic_write(folder / FILE_NAME) as file:

@@ -2,11 +2,13 @@
 
 import argparse
 from functools import partial
+from importlib.metadata import version
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from huggingface_sb3 import EnvironmentName
+from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import EvalCallback, EventCallback
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -14,6 +16,7 @@ from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from sb3_ext.zoo.children import exit_with_launcher
 from sb3_ext.zoo.manager import Manager
+from sb3_ext.zoo.masks import takes_masks
 from sb3_ext.zoo.programs import train
 from sb3_ext.zoo.records import Record, described
 
@@ -90,10 +93,8 @@ class SweepManager(Manager):
         if model.get_vec_normalize_env() is not None:
             assert model.env is not None
             sync_envs_normalization(model.env, env)
-        returns, _ = evaluate_policy(
-            model, env, self.final_episodes, self.deterministic_eval, return_episode_rewards=True
-        )
-        assert isinstance(returns, list)
+        evaluate: Any = evaluate_with_masks if takes_masks(model, env) else evaluate_policy
+        returns, _ = evaluate(model, env, self.final_episodes, self.deterministic_eval, return_episode_rewards=True)
         env.close()
         Record(
             self.algo,
@@ -105,6 +106,7 @@ class SweepManager(Manager):
             self.seconds,
             self.stopwatch.evaluations,
             [float(value) for value in returns],
+            version("sb3-ext"),
         ).write(Path(self.save_path))
 
 

@@ -56,10 +56,19 @@ def _command(run: Run, orders: Orders) -> list[str]:
     return [sys.executable, "-u", "-m", "sb3_ext.zoo.run", *own, *orders.arguments]
 
 
+def occupied(run: Run) -> str | None:
+    """Why the run's folder must not be emptied: ``train`` numbers its own folders in the same way."""
+    if run.folder.exists() and any(run.folder.iterdir()) and not (run.folder / OUTPUT).exists():
+        return f"{run.folder} is where {run} goes, but no sweep made it; move it, or choose another -f"
+    return None
+
+
 def _execute(run: Run, orders: Orders, variables: dict[str, str], children: Children) -> str | None:
     """Return what went wrong, if anything did."""
     if (run.folder / FILE_NAME).exists():
         return "another sweep finished it meanwhile; repeat this one to check its settings"
+    if reason := occupied(run):
+        return reason
     if run.folder.exists():
         shutil.rmtree(run.folder)
     run.folder.mkdir()

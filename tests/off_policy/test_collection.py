@@ -223,7 +223,7 @@ def test_the_default_learning_rate_falls_anew_in_each_call_and_a_users_follows_s
         )
         return rates[4], model.policy.optimizer.param_groups[0]["lr"]
 
-    assert first_and_last_of_a_further_call() == pytest.approx((2.7e-3, 2e-5), rel=0.01)
+    assert first_and_last_of_a_further_call() == pytest.approx((1.8e-3, 2e-5), rel=0.01)
     assert first_and_last_of_a_further_call(learning_rate=lambda left: 1e-3 * left) == pytest.approx((2.25e-4, 0))
 
 
@@ -233,7 +233,7 @@ def test_a_budget_that_ends_before_the_default_learning_starts_is_pointed_out():
 
 
 def test_an_exploration_fraction_of_zero_gives_the_final_rate_at_once():
-    assert small(DoubleDuelingPERDQN, exploration_fraction=0).learn(100, At(1)).exploration_rate == 0.05
+    assert small(DoubleDuelingPERDQN, exploration_fraction=0).learn(100, At(1)).exploration_rate == 0.02
 
 
 def test_acting_follows_a_new_env_whose_observations_have_another_dtype():

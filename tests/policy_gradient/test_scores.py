@@ -52,11 +52,23 @@ class TiedAndNormalized(BaseFeaturesExtractor):
         return self.norm(self.layer(obs).tanh() @ self.layer.weight)
 
 
+class StackedHalves(BaseFeaturesExtractor):
+    """Plain tensor code whose linear layer does not see one row for each sample."""
+
+    def __init__(self, space):
+        super().__init__(space, 4)
+        self.layer = nn.Linear(3, 2)
+
+    def forward(self, obs):
+        return th.cat(self.layer(th.cat([obs, obs.square()])).chunk(2), dim=1)
+
+
 def three_features():
     return nn.Sequential(nn.Linear(3, 6), nn.Tanh(), nn.Unflatten(1, (2, 3)))
 
 
 POLICIES = {
+    "stacked": lambda: SoftmaxPolicy(VECTORS, spaces.Discrete(3), rate, features_extractor_class=StackedHalves),
     "mlp": lambda: SoftmaxPolicy(VECTORS, spaces.Discrete(3, start=-1), rate, net_arch=[5, 4]),
     "in place": lambda: SoftmaxPolicy(VECTORS, spaces.MultiBinary(2), rate, activation_fn=lambda: nn.ELU(inplace=True)),
     "gaussian": lambda: GaussianPolicy(VECTORS, spaces.Box(-1, 1, (2,)), rate, net_arch=[4]),

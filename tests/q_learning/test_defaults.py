@@ -2,7 +2,7 @@ import pytest
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, PrioritizedReplayBuffer, RainbowDQN
 from tests.agents import At, every_agent
 
 
@@ -43,6 +43,18 @@ def test_a_users_policy_class_chooses_its_own_network():
     assert cartpole().q_net.net_arch == [128, 128]
 
 
-def test_both_quantile_agents_have_32_quantiles_for_vectors():
+def test_the_default_network_has_32_quantiles_and_a_given_one_sb3_contribs_200():
+    assert cartpole(PrioritizedQRDQN, policy_kwargs={"net_arch": [8]}).n_quantiles == 200
     for model in (cartpole(PrioritizedQRDQN), cartpole(RainbowDQN, head="quantile")):
         assert model.return_distribution(model.env.reset())[0].shape == (1, 2, 32)
+
+
+def test_a_buffer_put_in_by_hand_keeps_its_capacity():
+    model = cartpole(accelerate="never")
+    model.replay_buffer = PrioritizedReplayBuffer(500_000, model.observation_space, model.action_space, "cpu")
+    assert model.learn(200_000, At(3)).replay_buffer.buffer_size == 500_000
+
+
+def test_a_part_of_an_exploration_schedule_never_adds_exploration():
+    assert cartpole(exploration_initial_eps=0).exploration_final_eps == 0
+    assert cartpole(exploration_final_eps=0).exploration_fraction == 0.1

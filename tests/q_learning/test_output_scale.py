@@ -92,3 +92,10 @@ def test_a_run_whose_scale_grows_resumes_exactly_and_agrees_across_paths(tmp_pat
     assert whole.q_net.head.is_scaled
     assert_same_weights(resumed.resume(), whole)
     assert_same_weights(start("always"), whole, atol=1e-4)
+
+
+def test_the_target_network_follows_a_scale_that_was_loaded_into_the_online_one_alone():
+    model = small(DoubleDuelingPERDQN, Prizes(unit=1), learning_starts=100)
+    model.q_net.load_state_dict(small(DoubleDuelingPERDQN, Prizes()).learn(60).q_net.state_dict())
+    obs = model.learn(40).policy.obs_to_tensor(OBS)[0]
+    assert model.q_net_target(obs).tolist() == model.q_net(obs).tolist()

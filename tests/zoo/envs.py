@@ -30,3 +30,20 @@ gym.register("Interrupts-v0", lambda: Troubled(KeyboardInterrupt), max_episode_s
 gym.register("Pictures-v0", lambda: Noise(image_space(36, 36, 3)), max_episode_steps=10)
 gym.register("Grids-v0", lambda: Noise(image_space(8, 8, 3)), max_episode_steps=10)
 gym.register("Dicts-v0", lambda: Noise(spaces.Dict(x=spaces.Box(0, 1, (2,)))), max_episode_steps=10)
+
+
+class Strict(CartPoleEnv):
+    """Allows one action at a time, and raises at the other."""
+
+    allowed = 0
+
+    def action_masks(self):
+        return [self.allowed == 0, self.allowed == 1]
+
+    def step(self, action):
+        assert action == self.allowed
+        self.allowed = int(self.np_random.integers(2))
+        return super().step(action)
+
+
+gym.register("Masked-v0", Strict, max_episode_steps=20)

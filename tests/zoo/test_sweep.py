@@ -110,6 +110,25 @@ def test_a_folder_that_no_sweep_made_is_left_alone(started, refusal):
     assert (FOLDER / "precious.zip").exists()
 
 
+def test_a_folder_that_appears_while_the_sweep_runs_is_left_alone_too(started, monkeypatch, capsys):
+    execute = worker._execute
+
+    def train_meanwhile(*arguments):
+        FOLDER.mkdir()
+        (FOLDER / "precious.zip").touch()
+        return execute(*arguments)
+
+    monkeypatch.setattr(worker, "_execute", train_meanwhile)
+    assert status(ONE) == 1
+    assert "no sweep made it" in capsys.readouterr().err and (FOLDER / "precious.zip").exists()
+
+
+def test_a_run_of_another_release_is_not_taken_for_finished(started, refusal, monkeypatch):
+    run(ONE)
+    monkeypatch.setattr("sb3_ext.zoo.preflight.version", lambda _: "9.9")
+    assert "sb3-ext's version" in refusal(ONE)
+
+
 def test_a_run_that_another_sweep_is_doing_is_left_alone(started, capsys):
     FOLDER.parent.mkdir(parents=True)
     with FileLock(FOLDER.with_name(f".{FOLDER.name}.lock").resolve()):

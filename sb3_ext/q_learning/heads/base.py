@@ -34,13 +34,12 @@ class Head(nn.Module):
         self.is_scaled = True
 
     @th.no_grad()
-    def grow(self, scale: float, last_layer: nn.Module) -> None:
-        """Raise the scale, and shrink the last layer so that no output changes (van Hasselt et al. 2016)."""
+    def rescale(self, scale: Tensor, last_layer: nn.Module) -> None:
+        """Set the scale, and adjust the last layer so that no output changes (van Hasselt et al. 2016)."""
         self.use_scale()
-        grown = self.scale.clamp(min=scale)
         for parameter in last_layer.parameters():
-            parameter.mul_(self.scale / grown)
-        self.scale.copy_(grown)
+            parameter.mul_(self.scale / scale)
+        self.scale.copy_(scale)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         if f"{prefix}scale" in state_dict:
