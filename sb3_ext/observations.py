@@ -1,12 +1,14 @@
 """Observations that are an array or a dict of arrays."""
 
+from typing import TypeGuard
+
 import numpy as np
 from gymnasium import spaces
 
 Observation = np.ndarray | dict[str, np.ndarray]
 
 
-def is_image(space: spaces.Space) -> bool:
+def is_image(space: spaces.Space) -> TypeGuard[spaces.Box]:
     """Unlike SB3's test, this takes any dtype and any bounds."""
     return isinstance(space, spaces.Box) and len(space.shape) == 3
 

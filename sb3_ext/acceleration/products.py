@@ -13,7 +13,8 @@ _MKL_IS_SLOW = (
     th.backends.mkl.is_available()
     and th.backends.mkldnn.is_available()
     and th.backends.cpu.get_cpu_capability() == "AVX512"
-    and "AMD" in getattr(th.cpu, "get_capabilities", dict)().get("cpu_name", "")
+    and hasattr(th.cpu, "get_capabilities")
+    and "AMD" in th.cpu.get_capabilities().get("cpu_name", "")
 )
 
 
@@ -25,7 +26,7 @@ def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
         and min(inputs.numel() // inputs.shape[-1], *weight.shape) >= _THINNEST
         and inputs.is_cpu
         and inputs.dtype == weight.dtype == th.float32
-        and th.backends.mkldnn.enabled
+        and bool(th.backends.mkldnn.enabled)
     )
 
 

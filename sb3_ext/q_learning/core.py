@@ -240,14 +240,6 @@ class QLearning(QLearningConfiguration):
         return (values, masses) if vectorized else (values[0], masses[0])
 
     def _excluded_save_params(self) -> list[str]:
-        transient = [
-            "_online",
-            "_target",
-            "_head",
-            "_target_head",
-            "_actor",
-            "_actor_key",
-            "_acts_through_predict",
-            "_obs_dtypes",
-        ]
-        return [*super()._excluded_save_params(), *transient, "batch_norm_stats", "batch_norm_stats_target"]
+        aliases = ["_online", "_target", "_head", "_target_head", "batch_norm_stats", "batch_norm_stats_target"]
+        acting = ["_actor", "_actor_key", "_acts_through_predict", "_obs_dtypes"]
+        return [*super()._excluded_save_params(), *aliases, *acting]

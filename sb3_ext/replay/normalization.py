@@ -58,7 +58,7 @@ class StagedNormalizer:
 
     def push(self) -> None:
         env = self._normalizer
-        scaled = (0, (env.ret_rms.var + env.epsilon) ** 0.5, env.clip_reward)
+        scaled = (0, float(env.ret_rms.var + env.epsilon) ** 0.5, env.clip_reward)
         self._rewards.set(scaled if env.norm_reward else (0, 1, np.inf))
         for key, staged in self._parts.items():
             moments, host = self._moments(key), staged.host
