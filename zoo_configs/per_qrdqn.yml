@@ -11,6 +11,8 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
+  buffer_size: 50_000
+  kappa: 20
   n_steps: 1
   train_freq: 2
   target_update_interval: 100
@@ -39,6 +41,13 @@ MountainCar-v0:
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 100_000
+  buffer_size: 30_000
+  train_freq: 2
+  double_q: true
+  dueling: true
+  exploration_initial_eps: 0.5
+  exploration_final_eps: 0.02
+  exploration_fraction: 0.5
 
 # The settings of rainbow.yml, with 32 quantiles.
 MinAtar/Breakout-v0: &minatar

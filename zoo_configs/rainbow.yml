@@ -40,6 +40,13 @@ MountainCar-v0:
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 100_000
+  buffer_size: 30_000
+  noisy_std: 0.1
+  v_min: -200
+  v_max: 200
+  exploration_initial_eps: 0.5
+  exploration_final_eps: 0.02
+  exploration_fraction: 0.5
 
 # The settings of benchmarks/minatar_scores.py.
 MinAtar/Breakout-v0: &minatar

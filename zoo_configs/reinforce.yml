@@ -22,7 +22,9 @@ Acrobot-v1:
 LunarLander-v3:
   policy: MlpPolicy
   n_timesteps: 1_000_000
-  n_envs: 8
+  n_envs: 2
+  gamma: 0.995
+  vf_steps: 10
   normalize: {norm_obs: true, norm_reward: false}
   normalize_advantage: true
   learning_rate: lin_3e-3
