@@ -7,15 +7,8 @@ default:
 CartPole-v1:
   policy: MlpPolicy
   n_timesteps: 50_000
-  learning_rate: lin_3e-3
-  buffer_size: 50_000
-  gamma: 0.995
-  n_steps: 5
+  n_steps: 3
   target_update_interval: 100
-  exploration_initial_eps: 0.5
-  exploration_final_eps: 0.02
-  exploration_fraction: 0.2
-  policy_kwargs: {net_arch: [64, 64]}
 
 Acrobot-v1:
   policy: MlpPolicy

@@ -42,6 +42,11 @@ def defaults_for(space: spaces.Space, for_vectors: dict[str, Any]) -> dict[str, 
     return IMAGES if has_images(space) else VECTORS | for_vectors
 
 
+def default_n_steps(space: spaces.Space, usual: int) -> int:
+    """Numbered states share nothing, so each would have to average out its windows' exploratory actions alone."""
+    return 1 if isinstance(space, spaces.Discrete) else usual
+
+
 def network_defaults(space: spaces.Space, has_quantiles: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
     """Our network for vectors. ``policy_kwargs`` with a ``net_arch`` build the network that they would in SB3."""
     if has_images(space) or "net_arch" in policy_kwargs:

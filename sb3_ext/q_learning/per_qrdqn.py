@@ -22,14 +22,14 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class
     :param env: an env with Discrete actions, or its id
     :param policy_kwargs: SB3's, such as ``net_arch``, and ``n_quantiles``
-    :param n_steps: the longest window of rewards in a target; 3 by default
+    :param n_steps: the longest window of rewards in a target; 3 by default, or 1 for Discrete observations
     :param double_q: the online network chooses the next action, and the target network values it
     :param dueling: separate value and advantage streams
     :param noisy: explore with noisy layers, and by default with a smaller ε
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
-    :param munchausen_tau: the soft policy's temperature; 0.03 by default
+    :param munchausen_tau: the soft policy's temperature; 0.03 by default, or 1 for Discrete observations
     :param munchausen_clip: the lower bound of τ ln π in the bonus; −1 by default
     :param per_mode: ``"proportional"`` (the default), ``"rank"`` or ``"uniform"``
     :param per_alpha: the priority exponent; by default 0.2 for vectors, 0.6 for images, 0.7 for ranks

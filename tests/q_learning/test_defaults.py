@@ -58,3 +58,8 @@ def test_a_buffer_put_in_by_hand_keeps_its_capacity():
 def test_a_part_of_an_exploration_schedule_never_adds_exploration():
     assert cartpole(exploration_initial_eps=0).exploration_final_eps == 0
     assert cartpole(exploration_final_eps=0).exploration_fraction == 0.1
+
+
+@pytest.mark.parametrize("agent", [RainbowDQN, PrioritizedQRDQN])
+def test_numbered_states_get_one_step_targets(agent):
+    assert (cartpole(agent).n_steps, agent("MlpPolicy", "FrozenLake-v1", device="cpu").n_steps) == (3, 1)

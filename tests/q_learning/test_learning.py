@@ -23,6 +23,10 @@ def test_the_true_q_values_of_an_mdp_with_a_time_limit(agent):
     assert relative_error(agent, Fork()) < 0.02
 
 
+def test_n_step_windows_give_them_too_where_later_actions_do_not_matter():
+    assert relative_error(RainbowDQN, Fork(), n_steps=3) < 0.02
+
+
 def test_the_check_fails_if_time_limits_are_taken_for_terminations():
     assert relative_error(DoubleDuelingPERDQN, Fork(), replay_buffer_kwargs={"handle_timeout_termination": False}) > 0.2
 
