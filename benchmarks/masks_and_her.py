@@ -3,6 +3,7 @@
 python benchmarks/masks_and_her.py
 """
 
+import argparse
 from typing import Any
 
 import gymnasium as gym
@@ -16,7 +17,6 @@ from stable_baselines3.common.monitor import Monitor
 
 from sb3_ext import DoubleDuelingPERDQN
 
-SEEDS = (101, 102, 103)
 TAXI_STEPS = 60_000
 
 
@@ -52,11 +52,14 @@ def learn_bits(seed: int) -> str:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seeds", nargs="+", type=int, default=[101, 102, 103])
+    seeds = parser.parse_args().seeds
     th.set_num_threads(1)
-    print("HER, 10k steps, success:", *(learn_bits(seed) for seed in SEEDS), flush=True)
+    print("HER, 10k steps, success:", *(learn_bits(seed) for seed in seeds), flush=True)
     for masked in (True, False):
         print(
             f"Taxi, masked={masked}, solved at (final score):",
-            *(learn_taxi(seed, masked) for seed in SEEDS),
+            *(learn_taxi(seed, masked) for seed in seeds),
             flush=True,
         )

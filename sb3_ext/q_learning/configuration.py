@@ -11,7 +11,7 @@ from stable_baselines3.common.base_class import maybe_make_env
 
 from sb3_ext.arguments import require_choice, require_number
 from sb3_ext.off_policy import ReplayAlgorithm
-from sb3_ext.q_learning.defaults import default_n_steps, defaults_for, network_defaults, policy_defaults
+from sb3_ext.q_learning.defaults import defaults_for, network_defaults, policy_defaults
 from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.policies import adapt_policy
 from sb3_ext.replay.stock import PLAIN_BUFFERS
@@ -93,9 +93,9 @@ class QLearningConfiguration(ReplayAlgorithm):
     def _settle_learning(self) -> None:
         for name in ("double_q", "dueling", "noisy", "munchausen", "mixed_precision"):
             require_choice(name, getattr(self, name), (False, True))
-        defaults = defaults_for(self.observation_space, self._vector_defaults)
+        defaults = defaults_for(self.observation_space, self._default_n_steps, self._vector_defaults)
         self._settle_replay_ratio(defaults["steps_per_update"])
-        self._settle_replay(default_n_steps(self.observation_space, self._default_n_steps), "proportional")
+        self._settle_replay(defaults["n_steps"], "proportional")
         self._settle_capacity(defaults["buffer_size"])
         for name in ("learning_rate", "learning_starts", "batch_size", "target_update_interval"):
             self._settle(name, defaults[name])
@@ -117,7 +117,7 @@ class QLearningConfiguration(ReplayAlgorithm):
 
     def _default_exponents(self) -> tuple[Any, Any]:
         if self.per_mode == "proportional":
-            return defaults_for(self.observation_space, self._vector_defaults)["exponents"]
+            return defaults_for(self.observation_space, self._default_n_steps, self._vector_defaults)["exponents"]
         return super()._default_exponents()
 
     def _settle_head(self) -> None:

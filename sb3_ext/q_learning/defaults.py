@@ -37,14 +37,14 @@ IMAGES: dict[str, Any] = {
 }
 
 
-def defaults_for(space: spaces.Space, for_vectors: dict[str, Any]) -> dict[str, Any]:
-    """:param for_vectors: where an agent departs from ``VECTORS``"""
-    return IMAGES if has_images(space) else VECTORS | for_vectors
-
-
-def default_n_steps(space: spaces.Space, usual: int) -> int:
-    """Numbered states share nothing, so each would have to average out its windows' exploratory actions alone."""
-    return 1 if isinstance(space, spaces.Discrete) else usual
+def defaults_for(space: spaces.Space, n_steps: int, for_vectors: dict[str, Any]) -> dict[str, Any]:
+    """An agent's defaults, given its usual ``n_steps`` and where it departs from ``VECTORS``."""
+    defaults = (IMAGES if has_images(space) else VECTORS | for_vectors) | {"n_steps": n_steps}
+    if isinstance(space, spaces.Discrete):
+        # Numbered states share nothing, so each would have to average out its windows' exploratory actions alone.
+        # More target copies carry values back as quickly as the windows would have.
+        defaults |= {"n_steps": 1, "target_update_interval": defaults["target_update_interval"] // n_steps}
+    return defaults
 
 
 def network_defaults(space: spaces.Space, has_quantiles: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:

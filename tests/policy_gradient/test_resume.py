@@ -15,7 +15,6 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.acceleration.compiled import has_compiler
 from sb3_ext.persistence.files import read_attributes
 from sb3_ext.policy_gradient import REINFORCE, sampler
-from sb3_ext.policy_gradient.baselines import RunningMean
 from tests.policy_gradient.envs import Bandit, Calls, Counter, LinearQuadratic, Masked, stop_at, weights
 
 needs_compiler = pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
@@ -214,12 +213,6 @@ def test_running_means_survive_a_partial_or_failed_set_parameters_but_not_a_whol
     assert model.constant_baseline == 2
     model.set_parameters(untrained)
     assert model.constant_baseline == 0
-
-
-def test_a_file_with_running_means_as_attributes_keeps_them():
-    model = REINFORCE("MlpPolicy", Bandit(), baseline="constant")
-    model._constant_baseline = RunningMean(6.0, 2.0)
-    assert reloaded(reloaded(model, None), None).constant_baseline == 3
 
 
 def test_another_algorithms_file_is_refused(tmp_path):

@@ -11,9 +11,9 @@ from tests.agents import At, every_agent, small
 from tests.envs import Fork, Ring
 
 
-def relative_error(agent, env, n_steps=12_000, **kwargs):
+def relative_error(agent, env, budget=12_000, **kwargs):
     # "always" spares the tests' time: they share one compiled update for each agent.
-    model = agent("MlpPolicy", env, gamma=0.9, seed=0, accelerate="always", device="cpu", **kwargs).learn(n_steps)
+    model = agent("MlpPolicy", env, gamma=0.9, seed=0, accelerate="always", device="cpu", **kwargs).learn(budget)
     truth = env.true_q(0.9)
     return np.abs(model.q_values(np.arange(4)) - truth).max() / np.abs(truth).max()
 
