@@ -35,7 +35,8 @@ def is_listed(root: nn.Module) -> bool:
 def capture_obstacle(root: nn.Module) -> str | None:
     """Name the first module under ``root``, itself included, that is not known to be safe to capture."""
     for module in root.modules():
-        if "forward" in vars(module) or not (type(module) in _SAFE | _MODAL or has_plain_forward(module)):
+        known = type(module) in _SAFE or type(module) in _MODAL
+        if "forward" in vars(module) or not (known or has_plain_forward(module)):
             return f'{type(module).__name__} is not known to be safe to capture (accelerate="always" captures it)'
     return None
 
