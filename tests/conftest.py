@@ -1,7 +1,7 @@
 import pytest
 import torch as th
 
-from sb3_ext.acceleration import compiled, paths
+from sb3_ext.acceleration import paths, rewrites, tracing
 
 # Tests run side by side, one to a core.
 th.set_num_threads(1)
@@ -20,7 +20,7 @@ def traced_not_compiled(monkeypatch):
     graphs = []
 
     def interpret(function):
-        module, tensors = compiled.trace(function)
+        module, tensors = tracing.trace(function, rewrites.FOR_COMPILING, fusing=True)
         graphs.append(module)
         return th.no_grad()(lambda: module(*tensors)[0])
 

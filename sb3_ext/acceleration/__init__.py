@@ -1,11 +1,10 @@
-"""Runs a tensor function eagerly, compiled by Inductor, or as a CUDA graph.
+"""Runs a tensor function eagerly, from a recording, compiled by Inductor, or as a CUDA graph.
 
 The function takes no arguments and returns one tensor. It reads and writes, in place, tensors that outlive it
 (weights, optimizer state, ``Staged`` inputs), with fixed shapes and no trip to the host. Python values that it
 reads are constants of the accelerated function.
 """
 
-from sb3_ext.acceleration.compiled import is_tracing, no_autograd
 from sb3_ext.acceleration.modules import (
     capture_obstacle,
     capture_safe,
@@ -18,6 +17,7 @@ from sb3_ext.acceleration.optimizer import optimizer_obstacle, optimizer_step
 from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
 from sb3_ext.acceleration.staging import Staged, upload
 from sb3_ext.acceleration.threads import OneThread, is_small
+from sb3_ext.acceleration.tracing import is_fusing, no_autograd
 
 __all__ = [
     "MODES",
@@ -28,9 +28,9 @@ __all__ = [
     "capture_obstacle",
     "capture_safe",
     "has_hooks",
+    "is_fusing",
     "is_listed",
     "is_small",
-    "is_tracing",
     "make_plan",
     "modal_modules",
     "mode_matters",

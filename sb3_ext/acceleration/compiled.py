@@ -1,22 +1,14 @@
-"""The CPU's fast path: trace the function, backward pass included, and compile it into one C++ call."""
+"""The CPU's path for long runs: the traced function, compiled into one C++ call."""
 
 import functools
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from typing import Any
 
 import torch as th
-from torch import fx, nn
-from torch._guards import detect_fake_mode
-from torch._subclasses import FakeTensor
-from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
-from sb3_ext.acceleration.rewrites import DECOMPOSITIONS, limit_inlining
+from sb3_ext.acceleration.rewrites import FOR_COMPILING, limit_inlining
+from sb3_ext.acceleration.tracing import trace
 
-_TRACING = ContextVar("tracing", default=False)
 _COMPILED: dict[tuple, Callable[..., Any]] = {}
 
 _INDUCTOR_OPTIONS = {
@@ -35,19 +27,6 @@ _INDUCTOR_OPTIONS = {
 }
 
 
-def is_tracing() -> bool:
-    """Whether the calling code is being traced for Inductor, which fuses elementwise operations."""
-    return _TRACING.get()
-
-
-def no_autograd(stateless: bool = True) -> AbstractContextManager:
-    """Like ``no_grad`` but cheaper for each operation. A backward pass must not need the tensors made inside.
-
-    :param stateless: false if a module inside might keep a tensor for later, which gets plain ``no_grad``
-    """
-    return th.inference_mode() if stateless and not is_tracing() else th.no_grad()
-
-
 @functools.cache
 def has_compiler() -> bool:
     from torch._inductor import cpp_builder, exc
@@ -59,78 +38,11 @@ def has_compiler() -> bool:
     return True
 
 
-class _FakeTwins(TorchFunctionMode):
-    """Swaps each real tensor for a fake twin before an operation sees it.
-
-    Fake mode alone lets some operations through to real tensors: ``step += 1`` would really count.
-    """
-
-    def __init__(self) -> None:
-        super().__init__()
-        self._fake_mode: Any = None
-        self._twins: dict[int, th.Tensor] = {}
-        self.originals: dict[int, th.Tensor] = {}
-
-    def __enter__(self) -> "_FakeTwins":
-        self._fake_mode = detect_fake_mode()
-        return super().__enter__()
-
-    def _twin(self, tensor: th.Tensor) -> th.Tensor:
-        if isinstance(tensor, FakeTensor):
-            return tensor
-        if id(tensor) not in self._twins:
-            with disable_proxy_modes_tracing():
-                twin = self._twins[id(tensor)] = self._fake_mode.from_tensor(tensor, static_shapes=True)
-            self.originals[id(twin)] = tensor
-        return self._twins[id(tensor)]
-
-    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        args, kwargs = tree_map_only(th.Tensor, self._twin, (args, kwargs or {}))
-        result = function(*args, **kwargs)
-        # An in-place operation returns its operand, which a module may assign back to one of its buffers.
-        return self.originals.get(id(result), result)
-
-
-def trace(function: Callable[[], th.Tensor]) -> tuple[fx.GraphModule, list[th.Tensor]]:
-    """Return the function's ATen graph, and the tensors that it closes over, which become the graph's inputs.
-
-    The trace runs on fake tensors: it changes nothing, and it fails if the function reads a value on the host.
-    """
-    twins = _FakeTwins()
-
-    def call() -> tuple[th.Tensor]:
-        token = _TRACING.set(True)
-        try:
-            with twins:
-                return (function(),)
-        finally:
-            _TRACING.reset(token)
-
-    traced = make_fx(call, DECOMPOSITIONS, tracing_mode="fake")()
-
-    graph = traced.graph
-    attributes = [node for node in graph.nodes if node.op == "get_attr"]
-    first = next(iter(graph.nodes))
-    tensors: list[th.Tensor] = []
-    placeholders: dict[int, fx.Node] = {}
-    for node in attributes:
-        attribute = getattr(traced, node.target)
-        tensor = twins.originals.get(id(attribute), attribute)
-        if id(tensor) not in placeholders:
-            with graph.inserting_before(first):
-                placeholders[id(tensor)] = graph.placeholder(f"input_{len(tensors)}")
-            tensors.append(tensor)
-        node.replace_all_uses_with(placeholders[id(tensor)])
-    for node in attributes:
-        graph.erase_node(node)
-    return fx.GraphModule(nn.Module(), graph), tensors
-
-
 def compile_function(function: Callable[[], th.Tensor]) -> Callable[[], th.Tensor]:
     """Compile without Dynamo, whose guards would cost as much per call as a small update does."""
     import torch._inductor
 
-    module, tensors = trace(function)
+    module, tensors = trace(function, FOR_COMPILING, fusing=True)
     limit_inlining(module)
     threads = th.get_num_threads()
     key = (module.code, threads, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors))

@@ -7,8 +7,8 @@ import torch as th
 from torch import nn
 from torch.optim.adam import adam
 
-from sb3_ext.acceleration.compiled import is_tracing, no_autograd
 from sb3_ext.acceleration.staging import Staged
+from sb3_ext.acceleration.tracing import is_fusing, no_autograd
 
 _ADAM_OPTIONS = ("eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
 _adam_constants = itemgetter("betas", *_ADAM_OPTIONS)
@@ -84,7 +84,7 @@ class AdamStep(EagerStep):
         with no_autograd():
             learning_rate, max_norm = self._scalars.tensor.unbind()
             # Inductor cannot compile the list form.
-            norms = [part.norm() for part in raw] if is_tracing() else th._foreach_norm(raw)
+            norms = [part.norm() for part in raw] if is_fusing() else th._foreach_norm(raw)
             norm = th.linalg.vector_norm(th.stack(norms))
             scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)
             # Writing into ``.grad`` also gives each gradient its parameter's layout, which fused Adam assumes.
@@ -97,9 +97,9 @@ class AdamStep(EagerStep):
                 [state["max_exp_avg_sq"] for state in states if group["amsgrad"]],
                 [state["step"] for state in states],
                 foreach=False,
-                fused=not is_tracing(),
+                fused=not is_fusing(),
                 # The one form that reads no value on the host and is allowed on a CPU.
-                differentiable=is_tracing(),
+                differentiable=is_fusing(),
                 lr=learning_rate,
                 beta1=float(group["betas"][0]),
                 beta2=float(group["betas"][1]),

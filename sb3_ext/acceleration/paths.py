@@ -1,51 +1,62 @@
 """Chooses the path that a function runs on."""
 
+import threading
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch as th
 
 from sb3_ext.acceleration.compiled import compile_function, has_compiler
 from sb3_ext.acceleration.cuda_graph import CudaGraphed
+from sb3_ext.acceleration.recorded import Recorded
 
 MODES = ("auto", "always", "never")
+# Tracing patches nn.Module for the whole process, and two traces at once would undo each other's patches.
+_ONE_AT_A_TIME = threading.Lock()
 
 
 class Plan(NamedTuple):
     """A path and why it was chosen. With ``required``, failing to take it is an error."""
 
-    path: Literal["eager", "compiled", "cuda_graph"]
+    path: Literal["eager", "recorded", "compiled", "cuda_graph"]
     reason: str
     required: bool = False
 
     def __str__(self) -> str:
-        how = {"eager": "eagerly", "compiled": "compiled", "cuda_graph": "as a CUDA graph"}[self.path]
-        return f"Running {how}: {self.reason}"
+        how = {"eager": "eagerly", "recorded": "from a recording", "cuda_graph": "as a CUDA graph"}
+        return f"Running {how.get(self.path, self.path)}: {self.reason}"
 
 
-def make_plan(mode: str, device: th.device, *, obstacle: str | None = None, doubt: str | None = None) -> Plan:
+def make_plan(
+    mode: str, device: th.device, drawbacks: Mapping[str, str], *, obstacle: str | None = None, doubt: str | None = None
+) -> Plan:
     """Turn the ``accelerate`` argument into a path.
 
+    :param drawbacks: the paths that would not pay, and why
     :param obstacle: why acceleration is impossible, if it is
-    :param doubt: why it may be unsafe or not pay, which only ``"always"`` overrules
+    :param doubt: why it may be unsafe. ``"always"`` overrules this and the drawbacks
     """
     if mode == "never":
         return Plan("eager", 'accelerate="never"')
-    if mode == "auto" and (reason := obstacle or doubt):
-        return Plan("eager", reason)
     if device.type not in ("cpu", "cuda"):
         obstacle = f"there is no fast path for {device.type} devices"
-    elif device.type == "cpu" and not has_compiler():
-        obstacle = "no C++ compiler was found"
-    if obstacle and mode == "always":
-        raise ValueError(f'accelerate="always" cannot be honoured: {obstacle}; use "auto" or "never"')
-    if obstacle:
-        return Plan("eager", obstacle)
-    path: Literal["compiled", "cuda_graph"] = "compiled" if device.type == "cpu" else "cuda_graph"
+    fastest: Literal["compiled", "cuda_graph"] = "compiled" if device.type == "cpu" else "cuda_graph"
     if mode == "always":
-        return Plan(path, 'accelerate="always"', required=True)
-    return Plan(path, "the run is long enough to repay the start-up")
+        if reason := obstacle or _missing_for(fastest):
+            raise ValueError(f'accelerate="always" cannot be honoured: {reason}; use "auto" or "never"')
+        return Plan(fastest, 'accelerate="always"', required=True)
+    if reason := obstacle or doubt:
+        return Plan("eager", reason)
+    if not (reason := drawbacks.get(fastest) or _missing_for(fastest)):
+        return Plan(fastest, "the run is long enough to repay the start-up")
+    if fastest == "compiled" and "recorded" not in drawbacks:
+        return Plan("recorded", f"not compiled, because {reason}")
+    return Plan("eager", reason)
+
+
+def _missing_for(path: str) -> str | None:
+    return "no C++ compiler was found" if path == "compiled" and not has_compiler() else None
 
 
 def accelerate(
@@ -64,9 +75,10 @@ def accelerate(
 
     if plan.path == "cuda_graph":
         return CudaGraphed(function, device, watched, give_up)
-    if plan.path == "compiled":
+    if plan.path != "eager":
         try:
-            return compile_function(function)
+            with _ONE_AT_A_TIME:
+                return compile_function(function) if plan.path == "compiled" else Recorded(function)
         except Exception as error:
             give_up(error)
     return function

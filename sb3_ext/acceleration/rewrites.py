@@ -1,11 +1,13 @@
-"""Changes to a traced graph that keep its result and make Inductor's code for it quicker."""
+"""Changes to a traced graph that keep its result and make it quicker to run."""
 
 from typing import Any
 
 import torch as th
 from torch import Tensor, fx
 
-from sb3_ext.acceleration.products import opaque_linear, suits_onednn
+from sb3_ext.acceleration.products import onednn_linear, opaque_linear, suits_onednn
+
+aten = th.ops.aten
 
 
 def _product_then_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
@@ -17,7 +19,26 @@ def _product(left: Tensor, right: Tensor) -> Any:
     return opaque_linear(left, right.T) if suits_onednn(left, right.T) else NotImplemented
 
 
-DECOMPOSITIONS: dict[Any, Any] = {th.ops.aten.addmm.default: _product_then_bias, th.ops.aten.mm.default: _product}
+def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
+    return onednn_linear(left, right.T, bias) if suits_onednn(left, right.T) else NotImplemented
+
+
+def _onednn_product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
+    return NotImplemented if scales or bias.shape != right.shape[1:] else _onednn_product(left, right, bias)
+
+
+def _zeros(like: Tensor, size: list[int], dtype: th.dtype | None = None, **_: Any) -> Tensor:
+    return th.zeros(size, dtype=dtype or like.dtype, device=like.device)
+
+
+FOR_COMPILING: dict[Any, Any] = {aten.addmm.default: _product_then_bias, aten.mm.default: _product}
+FOR_RECORDING: dict[Any, Any] = {
+    aten.addmm.default: _onednn_product_with_bias,
+    aten.mm.default: _onednn_product,
+    # These have no form that writes into a given tensor, but their equals do.
+    aten.relu.default: lambda values: values.clamp_min(0),
+    aten.new_zeros.default: _zeros,
+}
 
 
 def limit_inlining(module: fx.GraphModule) -> None:
@@ -31,9 +52,9 @@ def limit_inlining(module: fx.GraphModule) -> None:
         if not isinstance(value, th.Tensor):
             continue
         is_scalar = value.dim() == 0 and th.Tag.pointwise in getattr(node.target, "tags", ())
-        if is_scalar or (node.target is th.ops.aten.index_select.default and value.numel() >= 2**15):
+        if is_scalar or (node.target is aten.index_select.default and value.numel() >= 2**15):
             for user in [user for user in node.users if getattr(user.meta.get("val"), "ndim", 0)]:
                 with module.graph.inserting_before(user):
                     arguments = (node, tuple(value.shape), value.stride())
-                    user.replace_input_with(node, module.graph.call_function(th.ops.aten.as_strided.default, arguments))
+                    user.replace_input_with(node, module.graph.call_function(aten.as_strided.default, arguments))
     module.recompile()

@@ -3,7 +3,7 @@
 import torch as th
 from torch import Tensor
 
-from sb3_ext.acceleration import is_tracing
+from sb3_ext.acceleration import is_fusing
 
 # From this many pairs a sample, sorting is quicker than eager pairwise code on a CPU. Fused or on a GPU, it is not.
 SORT_FROM_PAIRS = 64 * 64
@@ -22,7 +22,7 @@ def quantile_loss(quantiles: Tensor, targets: Tensor, fractions: Tensor, kappa: 
     :param fractions: (n,) or (batch, n), the levels τ
     :return: (batch,)
     """
-    sort = quantiles.is_cpu and not is_tracing() and quantiles.shape[1] * targets.shape[1] >= SORT_FROM_PAIRS
+    sort = quantiles.is_cpu and not is_fusing() and quantiles.shape[1] * targets.shape[1] >= SORT_FROM_PAIRS
     fixed = quantiles.detach()
     loss, slope = (sorted_sums if sort else pairwise_sums)(fixed, targets.detach(), fractions, kappa)
     # The slope comes with the loss, which spares the backward pass a second visit to every pair.

@@ -3,6 +3,7 @@
 import gc
 import math
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch as th
@@ -21,7 +22,7 @@ from sb3_ext.acceleration import (
     mode_matters,
     optimizer_obstacle,
 )
-from sb3_ext.acceleration.start_up import TOO_SHORT, StartUp
+from sb3_ext.acceleration.start_up import StartUp
 from sb3_ext.arguments import require_choice, require_integer, require_number, require_zero_based
 from sb3_ext.off_policy.replay_keeping import ReplayKeeper
 from sb3_ext.off_policy.schedule import PerCallSchedule
@@ -31,7 +32,7 @@ from sb3_ext.replay import PrioritizedReplayBuffer
 from sb3_ext.replay.normalization import normalized_keys
 
 #: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
-UPDATES_TO_REPAY = {"cpu": 24_000, "cuda": 50}
+UPDATES_TO_REPAY = {"recorded": 500, "compiled": 24_000, "cuda_graph": 50}
 # With a tenth of the updates done counted too, a start-up adds at most a tenth to the time spent.
 _START_UP = StartUp(UPDATES_TO_REPAY, weight_of_done=0.1)
 # With train_freq in episodes the number of updates is unknown, so assume long episodes.
@@ -52,7 +53,7 @@ class ReplayAlgorithm(ReplayKeeper):
     _anneal_scale = 1.0
     _progress_at_call = 1.0
     # Saved, so that a resumed run takes the path that it began on.
-    _is_long_run = False
+    _paths_repaid: Sequence[str] = ()
 
     def _objective(self, batch_size: int) -> Objective:
         raise NotImplementedError
@@ -113,7 +114,7 @@ class ReplayAlgorithm(ReplayKeeper):
             self._progress_at_call = self._current_progress_remaining or 1.0
             self._anneal_scale = left / self._progress_at_call
             budgeted, done = self._updates_budgeted(), self._updates_since_setup
-            self._is_long_run = _START_UP.pays(self.device, budgeted, done, self._is_long_run)
+            self._paths_repaid = _START_UP.repaid(budgeted, done, self._paths_repaid)
         if (
             reset_num_timesteps
             and 0 < total_timesteps <= self.learning_starts
@@ -156,11 +157,10 @@ class ReplayAlgorithm(ReplayKeeper):
         self._optimizer_obstacle = optimizer_obstacle(self.policy.optimizer)
         obstacle = self._optimizer_obstacle or ("the network has hooks" if any(map(has_hooks, networks)) else None)
         doubt = capture_obstacle(networks[0])
-        if not self._is_long_run:
-            doubt = doubt or TOO_SHORT
         if self._n_changes > _MAX_CHANGES:
             doubt = "settings that the update is built on keep changing"
-        plan = make_plan(self.accelerate, self.device, obstacle=obstacle, doubt=doubt)
+        drawbacks = _START_UP.drawbacks(self._paths_repaid, networks[0].parameters())
+        plan = make_plan(self.accelerate, self.device, drawbacks, obstacle=obstacle, doubt=doubt)
         if self.verbose >= 1 and plan != self._plan:
             print(plan)
         self._plan = plan

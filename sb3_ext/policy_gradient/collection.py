@@ -2,6 +2,7 @@
 
 import math
 from abc import abstractmethod
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,7 +49,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
     # Vector steps since the model was built or loaded.
     _n_acting_calls = 0
     # Saved, so that a resumed run takes the path that it began on.
-    _is_long_run = False
+    _paths_repaid: Sequence[str] = ()
     # True from a rollout's start until it is handed to ``train``. Only then is the buffer saved with the model.
     _rollout_open = False
     _step_in_hand: tuple | None = None
@@ -121,7 +122,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
             buffer.cut_open_episodes()
         if not self._resuming:
             budgeted = total_timesteps // self.n_envs
-            self._is_long_run = START_UP.pays(self.device, budgeted, self._n_acting_calls, self._is_long_run)
+            self._paths_repaid = START_UP.repaid(budgeted, self._n_acting_calls, self._paths_repaid)
         total_timesteps, callback = self._setup_learn(
             total_timesteps, callback, reset_num_timesteps, tb_log_name, progress_bar
         )
@@ -173,7 +174,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
         return self.max_episode_steps or min(DEFAULT_MAX_EPISODE_STEPS, affordable)
 
     def _current_sampler(self, env: VecEnv, obs: Observation) -> ActionSampler:
-        plan = acting_plan(self.accelerate, self.policy, self._is_long_run)
+        plan = acting_plan(self.accelerate, self.policy, self._paths_repaid)
         if self._sampler is None or self._sampler.settings != (self.policy, env, self._use_masking, plan):
             if self.verbose >= 1:
                 print(plan)

@@ -1,5 +1,7 @@
 """Draws the actions that REINFORCE collects with, on the cheapest path that is safe."""
 
+from collections.abc import Sequence
+
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -9,35 +11,34 @@ from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.acceleration import Plan, capture_obstacle, has_hooks, make_plan
 from sb3_ext.acceleration.staging import single_precision
-from sb3_ext.acceleration.start_up import TOO_SHORT, StartUp
+from sb3_ext.acceleration.start_up import StartUp
 from sb3_ext.acting import Actor
 from sb3_ext.observations import Observation
 from sb3_ext.policy_gradient.score_policy import acts_as_built
 from sb3_ext.policy_gradient.scores import actor_parameters
 
-# Compiling takes seconds and saves microseconds a call. Capturing a CUDA graph takes milliseconds.
-START_UP = StartUp({"cpu": 600_000, "cuda": 1_000}, weight_of_done=1 / 3)
+# Compiling takes seconds and saves microseconds a call. The other start-ups take milliseconds.
+START_UP = StartUp({"recorded": 5_000, "compiled": 1_500_000, "cuda_graph": 1_000}, weight_of_done=1 / 3)
 # Compiling removes the overhead of calls, which is little beside the arithmetic of a larger network.
 _MAX_COMPILED_WEIGHTS = 200_000
 
 
-def acting_plan(mode: str, policy: ActorCriticPolicy, is_long_run: bool) -> Plan:
+def acting_plan(mode: str, policy: ActorCriticPolicy, repaid: Sequence[str]) -> Plan:
     """The path to act on.
 
     :param mode: the ``accelerate`` argument
-    :param is_long_run: from ``START_UP.pays``
+    :param repaid: from ``START_UP.repaid``
     """
     obstacle = None
     if not acts_as_built(policy):
         obstacle = f"{type(policy).__name__} draws its actions itself"
     elif has_hooks(policy):
         obstacle = "the policy has hooks"
-    doubt = capture_obstacle(policy)
-    if policy.device.type == "cpu" and sum(map(th.numel, actor_parameters(policy).values())) > _MAX_COMPILED_WEIGHTS:
-        doubt = "the network is too large for compiling to pay"
-    if not is_long_run:
-        doubt = TOO_SHORT
-    return make_plan(mode, policy.device, obstacle=obstacle, doubt=doubt)
+    parameters = actor_parameters(policy).values()
+    drawbacks = START_UP.drawbacks(repaid, parameters)
+    if sum(map(th.numel, parameters)) > _MAX_COMPILED_WEIGHTS:
+        drawbacks["compiled"] = "the network is too large for compiling to pay"
+    return make_plan(mode, policy.device, drawbacks, obstacle=obstacle, doubt=capture_obstacle(policy))
 
 
 class ActionSampler:

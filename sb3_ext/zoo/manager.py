@@ -194,20 +194,11 @@ class Manager(ExperimentManager):
             search_spaces.BASE.reset(token)
 
     def hyperparameters_optimization(self) -> None:
-        if self.is_ours and self.n_jobs != 1:
-            self._prepare_for_threads()
+        if self.n_jobs != 1:
+            # The first optimizer imports this, and two threads that do so at once can see it half done.
+            importlib.import_module("torch._dynamo")
         if self.storage is not None and self.storage.startswith("sqlite"):
             # Workers that start together would each create the tables, and all but one fail.
             with FileLock(Path(self.log_folder) / ".storage.lock"):
                 optuna.storages.get_storage(self.storage)
         super().hyperparameters_optimization()
-
-    def _prepare_for_threads(self) -> None:
-        """Tracing patches ``nn.Module`` for the whole process, under the feet of the other trials."""
-        way_out = "for compiled trials, start several commands with one --storage and --study-name"
-        if self._hyperparams.get("accelerate") == "always":
-            raise UsageError(f'accelerate ("always") cannot apply with --n-jobs {self.n_jobs}; {way_out}')
-        print(f"--n-jobs {self.n_jobs} runs trials in threads, and so eagerly; {way_out}")
-        self._hyperparams["accelerate"] = "never"
-        # The first optimizer imports this, and two threads that do so at once can see it half done.
-        importlib.import_module("torch._dynamo")

@@ -137,7 +137,7 @@ def test_always_captures_a_users_module_in_the_right_mode(traced_not_compiled):
 
 @pytest.fixture
 def short_is_long(monkeypatch, traced_not_compiled):
-    monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "cpu", 20)
+    monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "compiled", 20)
 
 
 def test_auto_captures_a_plain_module_and_follows_its_batch_norms_momentum(short_is_long):
@@ -205,9 +205,10 @@ def test_auto_stops_compiling_when_a_constant_keeps_changing(short_is_long, trac
     assert len(traced_not_compiled) <= 5
 
 
-def test_without_a_compiler_auto_runs_eagerly_and_always_raises(monkeypatch):
+def test_without_a_compiler_auto_records_and_always_raises(monkeypatch):
     monkeypatch.setattr(paths, "has_compiler", lambda: False)
-    assert make_plan("auto", CPU) == Plan("eager", "no C++ compiler was found")
+    assert make_plan("auto", CPU, {}) == Plan("recorded", "not compiled, because no C++ compiler was found")
+    assert make_plan("auto", CPU, {"recorded": "it is slow"}) == Plan("eager", "no C++ compiler was found")
     with pytest.raises(ValueError, match=r"always.*C\+\+ compiler"):
         small(DoubleDuelingPERDQN, accelerate="always").learn(100)
 

@@ -7,7 +7,6 @@ from torch import nn
 
 from sb3_ext.zoo import search_spaces
 from sb3_ext.zoo.agents import AGENTS
-from sb3_ext.zoo.manager import Manager
 from tests.zoo.commands import ALGOS, every_algo, run, tiny
 
 OPTIMIZE = "-optimize --no-optim-plots --eval-episodes 1 --pruner none --study-name study"
@@ -57,11 +56,11 @@ def test_workers_share_a_study_and_a_trial_can_be_trained(algo, build):
     assert ("x".join(map(str, model.policy.net_arch)), model.policy.activation_fn) == (params["net_arch"], nn.ELU)
 
 
-def test_trials_in_threads_are_never_compiled(managers, refusal, monkeypatch):
-    monkeypatch.setattr(Manager, "objective", lambda self, trial: 0.0)
-    run(f"train {tiny('rainbow')} {OPTIMIZE} --n-trials 2 --n-jobs 2")
-    assert managers[0]._hyperparams["accelerate"] == "never"
-    assert "--storage" in refusal(f"train {tiny('rainbow', accelerate='always')} {OPTIMIZE} --n-jobs 2")
+def test_trials_run_in_threads_on_a_fast_path(managers, traced_not_compiled):
+    options = "--n-trials 2 --n-jobs 2 --storage study.log"
+    run(f"train {tiny('rainbow', accelerate='always')} {OPTIMIZE} {options}")
+    assert all(managers[0].load_trial("study.log", "study", trial, convert=False) for trial in range(2))
+    assert len(traced_not_compiled) >= 2
 
 
 def test_what_hyperparams_sets_is_not_searched(managers):
