@@ -1,5 +1,6 @@
 """The cases other than ``learn()``. A time is for one call."""
 
+import io
 import subprocess
 import sys
 import tempfile
@@ -18,7 +19,7 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from benchmarks.surface.case import PAIRS, Case, fill, with_stock_sizes
+from benchmarks.surface.case import PAIRS, SWITCHES_OFF, Case, fill, with_stock_sizes
 from sb3_ext import QRTD, DoubleDuelingPERDQN
 
 Timed = Callable[[], object]
@@ -41,6 +42,8 @@ def command(ours: bool) -> Timed:
 
 def agent(pair: str, ours: bool, images: bool = False, **settings: Any) -> Any:
     cls = PAIRS[pair][not ours]
+    if ours and pair == "switches off":
+        settings |= SWITCHES_OFF
     if images:
         env = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", seed=0), 4)
         return cls("CnnPolicy", env, seed=0, **{"buffer_size": 1000} | settings)
@@ -97,6 +100,12 @@ def saving(pair: str, images: bool, ours: bool) -> Timed:
     return partial(trained(pair, ours, images).save, f"{PATH}{ours}.zip")
 
 
+def saving_to_memory(pair: str, ours: bool) -> Timed:
+    """Ours waits until a file is on the disk, and stock does not. Here neither waits."""
+    model = trained(pair, ours, images=False)
+    return lambda: model.save(io.BytesIO())
+
+
 def loading(pair: str, images: bool, ours: bool) -> Timed:
     saving(pair, images, ours)()
     return partial(PAIRS[pair][not ours].load, f"{PATH}{ours}.zip")
@@ -125,7 +134,7 @@ def for_pairs(name: str, build: Callable[..., Timed], *arguments: Any, pairs: An
     return [Case(f"{name}, {pair}", PAIRS[pair][2], partial(build, pair, *arguments)) for pair in pairs]
 
 
-Q_LEARNING = ("per_dqn", "rainbow", "per_qrdqn")
+Q_LEARNING = ("switches off", "per_dqn", "rainbow", "per_qrdqn")
 BUFFERS = {"10k, full": (10_000, "full"), "1M, full": (10**6, "full"), "1M, almost empty": (10**6, "almost empty")}
 BUFFERS["1k Atari steps"] = (1000, "Atari")
 CASES = [
@@ -141,6 +150,7 @@ CASES = [
     *(Case(f"value {n}, QRTD", "QRDQN", partial(qrtd_valuing, n)) for n in (1, 1024)),
     *for_pairs("evaluate_policy", evaluating),
     *for_pairs("save", saving, False),
+    *for_pairs("save to memory", saving_to_memory, pairs=["switches off"]),
     *for_pairs("save CNN", saving, True, pairs=["per_dqn"]),
     *for_pairs("load", loading, False),
     *for_pairs("load CNN", loading, True, pairs=["per_dqn"]),

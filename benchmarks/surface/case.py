@@ -11,11 +11,14 @@ from sb3_ext import REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, Prioritize
 
 #: Ours and its nearest stock class. A star marks a stock class that does less work.
 PAIRS: dict[str, tuple[Any, Any, str]] = {
+    "switches off": (DoubleDuelingPERDQN, DQN, "DQN"),
     "per_dqn": (DoubleDuelingPERDQN, DQN, "DQN"),
     "rainbow": (RainbowDQN, DQN, "DQN*"),
     "per_qrdqn": (PrioritizedQRDQN, QRDQN, "QRDQN"),
     "reinforce": (REINFORCE, A2C, "A2C"),
 }
+#: With these, ours has exactly DQN's work to do.
+SWITCHES_OFF = {"double_q": False, "dueling": False, "per_mode": "uniform"}
 
 
 class Case(NamedTuple):

@@ -1,4 +1,6 @@
-"""The ``learn()`` cases, in the steady state of a long run with ``accelerate="auto"``. A time is for one env step.
+"""The ``learn()`` cases, in the steady state of a run with ``accelerate="auto"``. A time is for one env step.
+
+A long run is compiled. A short one, of 10,000 steps, is recorded.
 
 Both sides have the same 64×64 network, a batch of 32 and one update for every 4 steps, unless a case says otherwise.
 Ours has its default features on.
@@ -60,9 +62,9 @@ class Residual(BaseFeaturesExtractor):
         return th.tanh(features + self.block(features))
 
 
-def steady(model: Any, callback: Any = None, full: bool = False) -> Callable[[], object]:
-    """Begin a long run, so that ``"auto"`` decides as it would for one, and return what carries it on."""
-    model.learn(10**7, ConvertCallback(lambda *_: model.num_timesteps < 256))
+def steady(model: Any, callback: Any = None, full: bool = False, budget: int = 10**7) -> Callable[[], object]:
+    """Begin a run, so that ``"auto"`` decides as it would for that budget, and return what carries it on."""
+    model.learn(budget, ConvertCallback(lambda *_: model.num_timesteps < 256))
     if full:
         fill(model.replay_buffer)
     return partial(model.learn, STEPS, callback, reset_num_timesteps=False)
@@ -76,6 +78,7 @@ def q_learning(
     normalize: bool = False,
     evaluate: bool = False,
     full: bool = False,
+    budget: int = 10**7,
     own: dict[str, Any] | None = None,
     **settings: Any,
 ) -> Callable[[], object]:
@@ -90,7 +93,7 @@ def q_learning(
     if evaluate:
         # No episode can end sooner, so both sides evaluate for a fifth as many steps as they train.
         callback = EvalCallback(make_vec_env(partial(acrobot, max_episode_steps=40)), eval_freq=STEPS, verbose=0)
-    return steady(model, callback, full)
+    return steady(model, callback, full, budget)
 
 
 def row(name: str, against: str | None = None, **arguments: Any) -> Case:
@@ -156,6 +159,12 @@ CASES = [
     *(row(f"batch {n}", batch_size=n) for n in (256, 1024)),
     row("500 actions", env=many_actions),
     *(row(f"full buffer of {name}", buffer_size=n, full=True) for name, n in (("10k", 10**4), ("10M", 10**7))),
+    *(row(f"short run, {pair}", pair=pair, budget=10**4) for pair in ("per_dqn", "rainbow")),
+    row("short run, per_qrdqn, 25", pair="per_qrdqn", budget=10**4, **quantiles(25)),
+    row("short run, Dict observations", env=in_a_dict, budget=10**4),
+    row("short run, HER", env=partial(BitFlippingEnv, 12), replay_buffer_class=HerReplayBuffer, budget=10**4),
+    row("short run, custom extractor", budget=10**4, **extractor()),
+    row("short run, batch 1024", batch_size=1024, budget=10**4),
     *(
         Case(f"learn, full buffer of 10M, {mode}", "ours at 100k", partial(capacities, mode), STEPS)
         for mode in ("proportional", "rank")

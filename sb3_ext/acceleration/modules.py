@@ -32,18 +32,22 @@ def is_listed(root: nn.Module) -> bool:
     return all(type(module) in _SAFE and "forward" not in vars(module) for module in root.modules())
 
 
+def _is_capturable(module: nn.Module) -> bool:
+    known = type(module) in _SAFE or type(module) in _MODAL
+    return "forward" not in vars(module) and (known or has_plain_forward(module))
+
+
 def capture_obstacle(root: nn.Module) -> str | None:
     """Name the first module under ``root``, itself included, that is not known to be safe to capture."""
     for module in root.modules():
-        known = type(module) in _SAFE or type(module) in _MODAL
-        if "forward" in vars(module) or not (known or has_plain_forward(module)):
+        if not _is_capturable(module):
             return f'{type(module).__name__} is not known to be safe to capture (accelerate="always" captures it)'
     return None
 
 
 def mode_matters(root: nn.Module) -> bool:
     """Whether train and eval mode may differ. If not, SB3's switches between them can be skipped."""
-    return capture_obstacle(root) is not None or bool(modal_modules(root))
+    return any(type(module) in _MODAL or not _is_capturable(module) for module in root.modules())
 
 
 def modal_modules(root: nn.Module) -> list[nn.Module]:

@@ -57,7 +57,8 @@ class ActionValuePolicy(BasePolicy):
         arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self.switches
         if "n_quantiles" in arguments:
             arguments["head_kwargs"] = {"n_quantiles": arguments.pop("n_quantiles")}
-        return self.network_class(**arguments).to(self.device)
+        network, device = self.network_class(**arguments), self.device
+        return network if network.device == device else network.to(device)
 
     @property
     def networks(self) -> tuple[ActionValueNetwork, ActionValueNetwork]:

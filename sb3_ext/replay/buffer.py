@@ -2,6 +2,7 @@
 
 import pickle
 import warnings
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from sb3_ext.replay.storage import Name, Storage
 
 # So many rounds of adding and sampling without one update mean that the agent does not know about priorities.
 _ROUNDS_BEFORE_WARNING = 5
+_CONTENTS = ("storage", "sampler")
 
 
 def _table(name: str) -> Any:
@@ -96,15 +98,28 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def reset(self) -> None:
         """Empty the buffer and give its memory back."""
-        self.storage = Storage(self.buffer_size, self.n_envs, self.observation_space, self.optimize_memory_usage)
-        action_dtype: Any = self._maybe_cast_dtype(self.action_space.dtype)
-        self.storage.add_table("actions", (self.action_dim,), action_dtype)
-        for name in ("rewards", "dones", "timeouts"):
-            self.storage.add_table(name, (), np.float32)
-        self.sampler = Sampler(self.storage, PRIORITY_MODES[self._mode](self.buffer_size * self.n_envs))
+        for name in _CONTENTS:
+            vars(self).pop(name, None)
         self._placed = False
         self._expected_size: int | None = None
         self._rounds_without_update: int | None = 0
+
+    @cached_property
+    def storage(self) -> Storage:
+        """Allocated at its first use, so that a model that only acts takes no memory for it."""
+        storage = self._blank_storage()
+        storage.add_observation_tables()
+        storage.add_table("actions", (self.action_dim,), self._maybe_cast_dtype(self.action_space.dtype))
+        for name in ("rewards", "dones", "timeouts"):
+            storage.add_table(name, (), np.float32)
+        return storage
+
+    def _blank_storage(self) -> Storage:
+        return Storage(self.buffer_size, self.n_envs, self.observation_space, self.optimize_memory_usage)
+
+    @cached_property
+    def sampler(self) -> Sampler:
+        return Sampler(self.storage, PRIORITY_MODES[self._mode](self.buffer_size * self.n_envs))
 
     @property
     def pos(self) -> int:  # type: ignore[override]
@@ -134,8 +149,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if mode != self._mode:
             require_choice("mode", mode, PRIORITY_MODES)
             self._mode = mode
-            self.sampler = Sampler(self.storage, PRIORITY_MODES[mode](self.buffer_size * self.n_envs))
-            self.sampler.n_waiting = self.sampler.size
+            if vars(self).pop("sampler", None):
+                self.sampler.n_waiting = self.sampler.size
 
     @property
     def priorities(self) -> np.ndarray:
@@ -299,7 +314,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def __getstate__(self) -> dict[str, Any]:
         sampler = self.sampler
-        attributes = {name: value for name, value in vars(self).items() if name not in ("storage", "sampler")}
+        attributes = {name: value for name, value in vars(self).items() if name not in _CONTENTS}
         return {
             "attributes": attributes | {"_placed": False},
             "storage": self.storage.state(),
@@ -310,8 +325,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state["attributes"])
-        self.reset()
-        vars(self).update(state["attributes"])
+        self.storage = self._blank_storage()
         self.storage.restore(state["storage"])
         self.sampler.priorities.adopt([th.from_numpy(array) for array in state["priorities"]])
         self.sampler.n_waiting, self.sampler.n_changes = state["n_waiting"], state["n_changes"]

@@ -53,6 +53,7 @@ class Storage:
         is_dict = isinstance(observation_space, spaces.Dict)
         parts: dict[Any, Any] = dict(observation_space.spaces) if is_dict else {None: observation_space}  # type: ignore[attr-defined]
         self._shapes: dict[str | None, tuple[int, ...]] = {}
+        self._entries: dict[str | None, tuple[tuple[int, ...], Any]] = {}
         for key, space in parts.items():
             shape: Any = get_obs_shape(space)
             dtype = space.dtype
@@ -60,6 +61,10 @@ class Storage:
             if share_all or math.prod(shape) * dtype.itemsize >= MIN_FRAME_BYTES:
                 self.pools[key] = FramePool(shape, dtype, n_envs)
                 shape, dtype = (self.pools[key].depth,), np.int32
+            self._entries[key] = shape, dtype
+
+    def add_observation_tables(self) -> None:
+        for key, (shape, dtype) in self._entries.items():
             self.add_table(("observations", key), shape, dtype)
             self.add_table(("next_observations", key), shape, dtype)
 
