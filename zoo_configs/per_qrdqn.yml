@@ -11,16 +11,18 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
-  buffer_size: 50_000
+  learning_rate: lin_1e-3
+  buffer_size: 100_000
   kappa: 20
   n_steps: 1
-  train_freq: 2
+  train_freq: 1
   target_update_interval: 100
   double_q: true
   dueling: true
   exploration_initial_eps: 0.5
   exploration_final_eps: 0.01
   exploration_fraction: 0.3
+  policy_kwargs: {n_quantiles: 8}
 
 # Random actions never reach the flag. Rare target copies keep the values uneven for long enough to explore by.
 MountainCar-v0:

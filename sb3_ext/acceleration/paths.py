@@ -13,7 +13,7 @@ from sb3_ext.acceleration.recorded import Recorded
 
 MODES = ("auto", "always", "never")
 # Tracing patches nn.Module for the whole process, and two traces at once would undo each other's patches.
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class Plan(NamedTuple):

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from sb3_ext.acceleration.products import onednn_linear, opaque_linear, suits_onednn
 
 aten = th.ops.aten
+_THIN = 8
 
 
 def _product_then_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: float) -> Any:
@@ -16,7 +17,18 @@ def _product_then_bias(bias: Tensor, left: Tensor, right: Tensor, **scales: floa
 
 
 def _product(left: Tensor, right: Tensor) -> Any:
-    return opaque_linear(left, right.T) if suits_onednn(left, right.T) else NotImplemented
+    """A thin product, as of a first or a last layer, becomes a loop that is fused with its neighbours."""
+    if suits_onednn(left, right.T):
+        # Inductor transposes more quickly than oneDNN's own copy does.
+        return opaque_linear(left.contiguous(), right.T)
+    if left.dtype != th.float32:
+        return NotImplemented
+    if right.shape[0] <= _THIN:
+        # Stored, so that the loop runs along its rows.
+        right = right.contiguous().as_strided(right.shape, (right.shape[1], 1))
+    elif right.shape[1] > _THIN or not left.is_contiguous():
+        return NotImplemented
+    return (left.unsqueeze(2) * right).sum(dim=1)
 
 
 def _onednn_product(left: Tensor, right: Tensor, bias: Tensor | None = None) -> Any:
