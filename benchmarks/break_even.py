@@ -2,10 +2,11 @@
 
 python benchmarks/break_even.py
 
-The budget is the smallest at which "auto" compiles, which is where it has the most to lose.
+The budgets are the smallest at which "auto" records and compiles, which is where it has the most to lose.
 """
 
 import argparse
+import itertools
 import json
 
 from speed import CASES, SHARED, SMALL, build, in_fresh_process, timed
@@ -20,12 +21,12 @@ CASES["cartpole-no-switches"] = CASES["cartpole-per_dqn"]._replace(
 DEFAULT_CASES = ["cartpole-per_dqn", "cartpole-rainbow", "cartpole-per_dqn-zoo", "cartpole-no-switches"]
 
 
-def run(name: str, side: str) -> float:
+def run(name: str, path: str, side: str) -> float:
     case = CASES[name]
     steps_per_update = case.settings["train_freq"] // case.settings["gradient_steps"]
     model = build(case._replace(own_settings=(*case.own_settings, ("accelerate", side))), ours=side != "stock")
-    seconds = timed(model, UPDATES_TO_REPAY[case.device] * steps_per_update + SHARED["learning_starts"])
-    if side == "auto" and model.plan.path == "eager":
+    seconds = timed(model, UPDATES_TO_REPAY[path] * steps_per_update + SHARED["learning_starts"])
+    if side == "auto" and model.plan.path != path:
         raise RuntimeError(str(model.plan))
     return seconds
 
@@ -33,16 +34,17 @@ def run(name: str, side: str) -> float:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", default=DEFAULT_CASES)
+    parser.add_argument("--paths", nargs="+", default=["recorded", "compiled"], choices=UPDATES_TO_REPAY)
     parser.add_argument("--worker", choices=SIDES, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        print(json.dumps(run(arguments.cases[0], arguments.worker)))
+        print(json.dumps(run(arguments.cases[0], arguments.paths[0], arguments.worker)))
         return
 
-    print('| case | stock | `"never"` | `"auto"`, cold |\n|---|---|---|---|')
-    for name in arguments.cases:
-        cells = [f"{in_fresh_process(__file__, name, '--worker', side):.0f} s" for side in SIDES]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+    print('| case | updates | stock | `"never"` | `"auto"`, cold |\n|---|---|---|---|---|')
+    for path, name in itertools.product(arguments.paths, arguments.cases):
+        cells = [f"{in_fresh_process(__file__, name, '--paths', path, '--worker', side):.3g} s" for side in SIDES]
+        print(f"| {name} | {UPDATES_TO_REPAY[path]:,}, {path} | {' | '.join(cells)} |", flush=True)
 
 
 if __name__ == "__main__":
