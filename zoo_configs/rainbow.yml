@@ -11,6 +11,7 @@ CartPole-v1:
 Acrobot-v1:
   policy: MlpPolicy
   n_timesteps: 100_000
+  buffer_size: 20_000
   n_steps: 1
   target_update_interval: 100
   noisy_std: 0.1

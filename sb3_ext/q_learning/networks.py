@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, NatureCNN
+from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor, nn
 
@@ -60,9 +60,6 @@ class ActionValueNetwork(BasePolicy):
             raise ValueError(
                 f"mixed_precision cannot apply: the encoder, {type(features_extractor).__name__}, has no weights"
             )
-        if type(features_extractor) is NatureCNN and type(features_extractor.linear[0]) is nn.Linear:
-            # Its largest product. The weights, and how they were drawn, stay SB3's.
-            features_extractor.linear[0].__class__ = Linear
         self.features_dim, self.net_arch, self.activation_fn = features_dim, net_arch, activation_fn
         self.head_name, self.head_kwargs = head, head_kwargs or {}
         self.dueling, self.noisy_std, self.mixed_precision = dueling, noisy_std, mixed_precision

@@ -1,6 +1,6 @@
 """Rainbow (Hessel et al. 2018)."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch as th
 from stable_baselines3 import DQN
@@ -50,6 +50,8 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
     algorithm_name = "RainbowDQN"
     policy_aliases = DQN_POLICIES
     _default_n_steps = 3
+    # With less, it can lose a mastered task once the buffer holds no failure.
+    _vector_defaults: ClassVar[dict[str, Any]] = {"buffer_size": 50_000}
 
     def __init__(
         self,
