@@ -1,6 +1,6 @@
 """Observations that are an array or a dict of arrays."""
 
-from typing import TypeGuard
+from typing import Any, TypeGuard
 
 import numpy as np
 from gymnasium import spaces
@@ -20,3 +20,11 @@ def has_images(space: spaces.Space) -> bool:
 def space_parts(space: spaces.Space) -> list[spaces.Space]:
     """A Dict's subspaces, or else the space itself."""
     return list(space.spaces.values()) if isinstance(space, spaces.Dict) else [space]
+
+
+def single_precision(values: Any) -> Any:
+    """A network's input, an array or a dict of them, without float64."""
+    if isinstance(values, dict):
+        return {key: single_precision(part) for key, part in values.items()}
+    array = np.asarray(values)
+    return array.astype(np.float32) if array.dtype == np.float64 else array

@@ -2,6 +2,8 @@ import pytest
 import torch as th
 
 from sb3_ext.acceleration import paths, rewrites, tracing
+from sb3_ext.off_policy import algorithm
+from sb3_ext.policy_gradient import sampler
 
 # Tests run side by side, one to a core.
 th.set_num_threads(1)
@@ -26,3 +28,9 @@ def traced_not_compiled(monkeypatch):
 
     monkeypatch.setattr(paths, "compile_function", interpret)
     return graphs
+
+
+@pytest.fixture
+def records_at_once(monkeypatch):
+    monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "recorded", 0)
+    monkeypatch.setitem(sampler.START_UP.calls_to_repay, "recorded", 0)

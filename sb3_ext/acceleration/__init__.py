@@ -10,12 +10,13 @@ from sb3_ext.acceleration.modules import (
     capture_safe,
     has_hooks,
     is_listed,
-    modal_modules,
     mode_matters,
+    overrides,
 )
 from sb3_ext.acceleration.optimizer import optimizer_obstacle, optimizer_step
 from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
 from sb3_ext.acceleration.staging import Staged, upload
+from sb3_ext.acceleration.structure import Structure
 from sb3_ext.acceleration.threads import OneThread, is_small
 from sb3_ext.acceleration.tracing import is_fusing, no_autograd
 
@@ -24,6 +25,7 @@ __all__ = [
     "OneThread",
     "Plan",
     "Staged",
+    "Structure",
     "accelerate",
     "capture_obstacle",
     "capture_safe",
@@ -32,10 +34,10 @@ __all__ = [
     "is_listed",
     "is_small",
     "make_plan",
-    "modal_modules",
     "mode_matters",
     "no_autograd",
     "optimizer_obstacle",
     "optimizer_step",
+    "overrides",
     "upload",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 import torch as th
 
 from sb3_ext.acceleration.rewrites import FOR_COMPILING, limit_inlining
-from sb3_ext.acceleration.tracing import trace
+from sb3_ext.acceleration.tracing import PATCHING, trace
 
 _COMPILED: dict[tuple, Callable[..., Any]] = {}
 
@@ -47,7 +47,7 @@ def compile_function(function: Callable[[], th.Tensor]) -> Callable[[], th.Tenso
     threads = th.get_num_threads()
     key = (module.code, threads, *((tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors))
     if key not in _COMPILED:
-        with th.no_grad(), th.random.fork_rng(devices=[]):
+        with PATCHING, th.no_grad(), th.random.fork_rng(devices=[]):
             examples: list[Any] = [tensor.detach() for tensor in tensors]
             _COMPILED[key] = torch._inductor.compile(module, examples, {**_INDUCTOR_OPTIONS, "cpp.threads": threads})
     compiled = _COMPILED[key]

@@ -1,9 +1,11 @@
 """Which modules can be captured: those whose forward pass is known to be the same tensor code at every call."""
 
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import TypeVar
 
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor, NatureCNN
-from torch import nn
+from torch import Tensor, nn
 
 from sb3_ext.acceleration.plain_forward import has_plain_forward
 
@@ -32,9 +34,12 @@ def is_listed(root: nn.Module) -> bool:
     return all(type(module) in _SAFE and "forward" not in vars(module) for module in root.modules())
 
 
+def is_known(module: nn.Module) -> bool:
+    return type(module) in _SAFE or type(module) in _MODAL
+
+
 def _is_capturable(module: nn.Module) -> bool:
-    known = type(module) in _SAFE or type(module) in _MODAL
-    return "forward" not in vars(module) and (known or has_plain_forward(module))
+    return "forward" not in vars(module) and (is_known(module) or has_plain_forward(module))
 
 
 def capture_obstacle(root: nn.Module) -> str | None:
@@ -50,14 +55,19 @@ def mode_matters(root: nn.Module) -> bool:
     return any(type(module) in _MODAL or not _is_capturable(module) for module in root.modules())
 
 
-def modal_modules(root: nn.Module) -> list[nn.Module]:
-    """The dropout and batch norm layers. A captured function takes the settings in their ``extra_repr`` as fixed."""
-    return [module for module in root.modules() if type(module) in _MODAL]
-
-
 def has_hooks(root: nn.Module) -> bool:
     """Whether a module or a parameter has a hook, which a captured function would never call."""
+    modules = list(root.modules())
     return any(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-        for module in root.modules()
-    ) or any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in root.parameters())
+        getattr(nn.modules.module, f"_global{kind}") or any(map(attrgetter(kind), modules))
+        for kind in ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+    ) or has_gradient_hooks(root.parameters())
+
+
+def has_gradient_hooks(parameters: Iterable[Tensor]) -> bool:
+    return any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in parameters)
+
+
+def overrides(instance: object, base: type, *methods: str) -> bool:
+    """Whether a user has replaced one of ``base``'s methods, so that a shortcut around it would ignore them."""
+    return any(name in vars(instance) or getattr(type(instance), name) is not getattr(base, name) for name in methods)

@@ -7,6 +7,7 @@ import torch as th
 from torch import nn
 from torch.optim.adam import adam
 
+from sb3_ext.acceleration.modules import has_gradient_hooks
 from sb3_ext.acceleration.staging import Staged
 from sb3_ext.acceleration.tracing import is_fusing, no_autograd
 
@@ -116,7 +117,7 @@ def optimizer_obstacle(optimizer: th.optim.Optimizer) -> str | None:
         return "the optimizer has several parameter groups"
     if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks or "step" in vars(optimizer):
         return "the optimizer has hooks"
-    if any(parameter._backward_hooks or parameter._post_accumulate_grad_hooks for parameter in parameters):
+    if has_gradient_hooks(parameters):
         return "a parameter has a gradient hook"
     if parameters[0].device.type not in ("cpu", "cuda"):
         return f"there is no fast path for {parameters[0].device.type} devices"

@@ -1,9 +1,9 @@
 """Chooses the path that a function runs on."""
 
-import threading
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 import torch as th
 
@@ -12,16 +12,16 @@ from sb3_ext.acceleration.cuda_graph import CudaGraphed
 from sb3_ext.acceleration.recorded import Recorded
 
 MODES = ("auto", "always", "never")
-# Tracing patches nn.Module for the whole process, and two traces at once would undo each other's patches.
-_ONE_AT_A_TIME = threading.RLock()
 
 
-class Plan(NamedTuple):
-    """A path and why it was chosen. With ``required``, failing to take it is an error."""
+@dataclass
+class Plan:
+    """A path and why it was chosen. Failing to take it makes it eager, or with ``required`` is an error."""
 
     path: Literal["eager", "recorded", "compiled", "cuda_graph"]
     reason: str
     required: bool = False
+    failed: bool = False
 
     def __str__(self) -> str:
         how = {"eager": "eagerly", "recorded": "from a recording", "cuda_graph": "as a CUDA graph"}
@@ -68,17 +68,20 @@ def accelerate(
     """
 
     def give_up(error: Exception) -> None:
-        failure = f"{'compiling' if plan.path == 'compiled' else 'capturing'} failed ({error})"
+        cause = str(error).partition("\n")[0]
+        failure = f"{'compiling' if plan.path == 'compiled' else 'capturing'} failed ({cause})"
         if plan.required:
             raise RuntimeError(f'accelerate="always" cannot be honoured: {failure}') from error
-        warnings.warn(f"Running eagerly, because {failure}", stacklevel=3)
+        if plan.path != "recorded":
+            # A short run loses too little to be worth a warning.
+            warnings.warn(f"Running eagerly, because {failure}", stacklevel=3)
+        plan.path, plan.reason, plan.failed = "eager", failure, True
 
     if plan.path == "cuda_graph":
         return CudaGraphed(function, device, watched, give_up)
     if plan.path != "eager":
         try:
-            with _ONE_AT_A_TIME:
-                return compile_function(function) if plan.path == "compiled" else Recorded(function)
+            return compile_function(function) if plan.path == "compiled" else Recorded(function)
         except Exception as error:
             give_up(error)
     return function

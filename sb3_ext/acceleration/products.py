@@ -18,11 +18,11 @@ _MKL_IS_SLOW = (
 )
 
 
-def suits_onednn(inputs: Tensor, weight: Tensor) -> bool:
-    """Whether ``onednn_linear`` is quicker than ``inputs @ weight.T``."""
+def suits_onednn(inputs: Tensor, weight: Tensor, margin: int = 1) -> bool:
+    """Whether ``onednn_linear`` is quicker than ``inputs @ weight.T``, which must be ``margin`` times as large."""
     return (
         _MKL_IS_SLOW
-        and inputs.numel() * weight.shape[0] >= _LARGE_PRODUCT
+        and inputs.numel() * weight.shape[0] >= _LARGE_PRODUCT * margin
         and min(inputs.numel() // inputs.shape[-1], *weight.shape) >= _THINNEST
         and inputs.is_cpu
         and inputs.dtype == weight.dtype == th.float32

@@ -16,7 +16,7 @@ from torch import Tensor, fx
 from torch.utils._pytree import tree_map_only
 
 from sb3_ext.acceleration.rewrites import FOR_RECORDING
-from sb3_ext.acceleration.tracing import trace
+from sb3_ext.acceleration.tracing import no_autograd, trace
 
 aten = th.ops.aten
 # torch's generated bindings have the operators' names and arguments, and take half as long to call as ``th.ops``.
@@ -37,7 +37,7 @@ class Recorded:
     def __call__(self) -> Tensor:
         # A user may swap a parameter's memory (``parameter.data = ...``), which the recorded views would not follow.
         addresses = list(map(Tensor.data_ptr, self._tensors))
-        with th.inference_mode():
+        with no_autograd():
             if addresses == self._addresses:
                 for call in self._calls:
                     call()

@@ -1,7 +1,6 @@
 """Arrays that the host writes and a tensor function reads."""
 
 from types import EllipsisType
-from typing import Any
 
 import numpy as np
 import torch as th
@@ -12,14 +11,6 @@ SHARES_HOST_MEMORY = {"cpu"}
 def device_dtype(dtype: th.dtype, device: th.device) -> th.dtype:
     """Accelerators get float32 in place of float64, which MPS lacks."""
     return th.float32 if dtype == th.float64 and device.type != "cpu" else dtype
-
-
-def single_precision(values: Any) -> Any:
-    """A network's input, an array or a dict of them, without float64."""
-    if isinstance(values, dict):
-        return {key: single_precision(part) for key, part in values.items()}
-    array = np.asarray(values)
-    return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
 def upload(values: th.Tensor, device: th.device) -> th.Tensor:

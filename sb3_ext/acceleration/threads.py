@@ -5,12 +5,17 @@ from collections.abc import Sequence
 import torch as th
 
 # Below this many multiplications, sharing a matrix product among threads takes longer than the product.
-_SMALL_PRODUCT = 2**19
+_SMALL_PRODUCT = 2**22
+# Many outputs, such as quantiles, mean a loss that is worth sharing too.
+_SMALL_LAST_PRODUCT = 2**19
 
 
 def is_small(parameters: Sequence[th.Tensor], n_rows: int) -> bool:
     """Whether a network on the CPU is all small matrix products, for a batch of ``n_rows``."""
-    return all(part.is_cpu and part.dim() <= 2 and part.numel() * n_rows < _SMALL_PRODUCT for part in parameters)
+    if not all(part.is_cpu and part.dim() <= 2 and part.numel() * n_rows < _SMALL_PRODUCT for part in parameters):
+        return False
+    last = next((part for part in reversed(parameters) if part.dim() == 2), parameters[-1])
+    return last.numel() * n_rows < _SMALL_LAST_PRODUCT
 
 
 class OneThread:

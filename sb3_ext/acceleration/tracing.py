@@ -1,7 +1,9 @@
 """Turns a tensor function, backward pass included, into a graph of ATen operators, for the CPU's two fast paths."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,11 +12,14 @@ from torch import fx, nn
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 # None outside a trace.
 _FUSING: ContextVar[bool | None] = ContextVar("fusing", default=None)
+#: Tracing and compiling patch torch for the whole process, and two threads would undo each other's patches.
+PATCHING = threading.RLock()
 
 
 def is_fusing() -> bool:
@@ -27,7 +32,8 @@ def no_autograd(stateless: bool = True) -> AbstractContextManager:
 
     :param stateless: false if a module inside might keep a tensor for later, which gets plain ``no_grad``
     """
-    return th.inference_mode() if stateless and _FUSING.get() is None else th.no_grad()
+    # Unlike ``th.inference_mode``, this enters and leaves in one C call, so Ctrl-C cannot leave the mode on.
+    return th._C._InferenceMode(True) if stateless and _FUSING.get() is None else th.no_grad()
 
 
 class _FakeTwins(TorchFunctionMode):
@@ -62,6 +68,22 @@ class _FakeTwins(TorchFunctionMode):
         return self.originals.get(id(result), result)
 
 
+@contextmanager
+def _interrupts_postponed() -> Iterator[None]:
+    """Ctrl-C in the middle of a trace can leave torch's modes on, or abort the process."""
+    if threading.current_thread() is not threading.main_thread() or signal.getsignal(signal.SIGINT) is None:
+        yield
+        return
+    arrived: list[int] = []
+    handler = signal.signal(signal.SIGINT, lambda number, _: arrived.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if arrived:
+            signal.raise_signal(signal.SIGINT)
+
+
 def trace(
     function: Callable[[], th.Tensor], decompositions: dict[Any, Any], fusing: bool
 ) -> tuple[fx.GraphModule, list[th.Tensor]]:
@@ -82,9 +104,13 @@ def trace(
         finally:
             _FUSING.reset(token)
 
-    traced = make_fx(call, decompositions, tracing_mode="fake")()
+    with PATCHING, _interrupts_postponed():
+        traced = make_fx(call, decompositions, tracing_mode="fake")()
 
     graph = traced.graph
+    values = tree_leaves([node.meta.get("val") for node in graph.nodes])
+    if any(has_free_symbols(value) for value in values if isinstance(value, th.Tensor | th.SymInt | th.SymFloat)):
+        raise ValueError("a shape or a Python number depends on a tensor's values")
     attributes = [node for node in graph.nodes if node.op == "get_attr"]
     first = next(iter(graph.nodes))
     tensors: list[th.Tensor] = []

@@ -57,8 +57,3 @@ class Actor:
         for position, key, staged in self._slots:
             staged.set(arguments[position] if key is None else arguments[position][key])
         return self._act().cpu().numpy()
-
-
-def overrides(instance: object, base: type, *methods: str) -> bool:
-    """Whether a user has replaced one of ``base``'s methods, so that a shortcut around it would ignore them."""
-    return any(name in vars(instance) or getattr(type(instance), name) is not getattr(base, name) for name in methods)

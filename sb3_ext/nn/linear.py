@@ -10,7 +10,8 @@ from sb3_ext.acceleration.products import onednn_linear, suits_onednn
 
 def affine(inputs: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """``F.linear``, by the quickest library where no gradient can be asked for."""
-    quick = th.is_inference_mode_enabled() and suits_onednn(inputs, weight)
+    # The other passes go to MKL, and with several threads a change of library has a cost of its own.
+    quick = th.is_inference_mode_enabled() and suits_onednn(inputs, weight, margin=th.get_num_threads() ** 2)
     return (onednn_linear if quick else F.linear)(inputs, weight, bias)
 
 

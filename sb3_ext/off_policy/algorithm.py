@@ -15,10 +15,10 @@ from torch.utils.hooks import RemovableHandle
 from sb3_ext.acceleration import (
     MODES,
     Plan,
+    Structure,
     capture_obstacle,
     has_hooks,
     make_plan,
-    modal_modules,
     mode_matters,
     optimizer_obstacle,
 )
@@ -95,6 +95,7 @@ class ReplayAlgorithm(ReplayKeeper):
         self._update_key: tuple = ()
         self._plan = Plan("eager", "")
         self._plan_key: tuple = ()
+        self._structure: Structure | None = None
         self._n_changes = 0
         self._updates_since_setup = 0
         self._running: tuple[th.Tensor, int] | None = None
@@ -126,7 +127,13 @@ class ReplayAlgorithm(ReplayKeeper):
                 stacklevel=5,
             )
         self._plan_key = ()
+        self._follow_structure()
         return result
+
+    def _follow_structure(self) -> None:
+        """A layer that the user has replaced or adjusted calls for a new plan, update and actor."""
+        if self._structure is None or self._structure.root is not self.policy or self._structure.has_changed():
+            self._structure, self._plan_key, self._plan.failed = Structure(self.policy), (), False
 
     def _left_to_anneal(self) -> float:
         """Like SB3's progress, from 1 to 0, but never rising until the step count is reset."""
@@ -153,12 +160,13 @@ class ReplayAlgorithm(ReplayKeeper):
     def _choose_plan(self) -> None:
         networks: Any = self.policy.networks
         self._mode_matters = mode_matters(networks[0])
-        self._modal_modules = modal_modules(networks[0])
         self._optimizer_obstacle = optimizer_obstacle(self.policy.optimizer)
         obstacle = self._optimizer_obstacle or ("the network has hooks" if any(map(has_hooks, networks)) else None)
         doubt = capture_obstacle(networks[0])
         if self._n_changes > _MAX_CHANGES:
             doubt = "settings that the update is built on keep changing"
+        if self._plan.failed and self.accelerate == "auto":
+            return
         drawbacks = _START_UP.drawbacks(self._paths_repaid, networks[0].parameters())
         plan = make_plan(self.accelerate, self.device, drawbacks, obstacle=obstacle, doubt=doubt)
         if self.verbose >= 1 and plan != self._plan:
@@ -169,13 +177,15 @@ class ReplayAlgorithm(ReplayKeeper):
         """The update for the model as it is now, which a callback may have changed."""
         buffer, update = self.replay_buffer, self._update
         assert buffer is not None
+        if self._plan.path != "eager":
+            self._follow_structure()
         path, normalizer = self.plan.path, self._vec_normalize_env
         constants = (
             batch_size,
             self.n_steps,
             self._objective_constants(),
             normalized_keys(normalizer),
-            [module.extra_repr() for module in self._modal_modules],
+            self._structure,
             update and update.optimizer_step.constants(),
         )
         layout = buffer.layout() if isinstance(buffer, PrioritizedReplayBuffer) else buffer
@@ -260,9 +270,9 @@ class ReplayAlgorithm(ReplayKeeper):
 
     def __getstate__(self) -> dict[str, Any]:
         # The update is bound to this model's tensors, so a copy of the model builds its own.
-        return vars(self) | {"_update": None, "_update_key": ()}
+        return vars(self) | {"_update": None, "_update_key": (), "_structure": None}
 
     def _excluded_save_params(self) -> list[str]:
         transient = ["_update", "_update_key", "_plan", "_plan_key", "_n_changes", "_updates_since_setup", "_running"]
-        about_modules = ["_mode_matters", "_modal_modules", "_optimizer_obstacle"]
+        about_modules = ["_mode_matters", "_structure", "_optimizer_obstacle"]
         return [*super()._excluded_save_params(), *transient, *about_modules]

@@ -11,8 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sb3_ext.acceleration import OneThread, Plan, Staged, accelerate, is_small, no_autograd, optimizer_step
-from sb3_ext.acting import overrides
+from sb3_ext.acceleration import OneThread, Plan, Staged, accelerate, is_small, no_autograd, optimizer_step, overrides
 from sb3_ext.replay import PrioritizedReplayBuffer, PrioritizedReplayBufferSamples
 from sb3_ext.replay.normalization import StagedNormalizer
 

@@ -11,9 +11,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.utils._pytree import tree_map
 
-from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.arguments import require_finite
-from sb3_ext.observations import Observation
+from sb3_ext.observations import Observation, single_precision
 from sb3_ext.policy_gradient.returns import episode_lengths
 
 # How a step ends its episode. A positive k means that it was cut short at the k-th final observation.

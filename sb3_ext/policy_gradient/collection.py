@@ -175,7 +175,7 @@ class EpisodeCollector(ResumableAlgorithm, OnPolicyAlgorithm):
 
     def _current_sampler(self, env: VecEnv, obs: Observation) -> ActionSampler:
         plan = acting_plan(self.accelerate, self.policy, self._paths_repaid)
-        if self._sampler is None or self._sampler.settings != (self.policy, env, self._use_masking, plan):
+        if self._sampler is None or not self._sampler.suits(self.policy, env, self._use_masking, plan):
             if self.verbose >= 1:
                 print(plan)
             self._sampler = ActionSampler(self.policy, env, obs, self._use_masking, plan)

@@ -9,11 +9,10 @@ from sb3_contrib.common.maskable.utils import get_action_masks
 from stable_baselines3.common.policies import ActorCriticPolicy
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.acceleration import Plan, capture_obstacle, has_hooks, make_plan
-from sb3_ext.acceleration.staging import single_precision
+from sb3_ext.acceleration import Plan, Structure, capture_obstacle, has_hooks, make_plan
 from sb3_ext.acceleration.start_up import StartUp
 from sb3_ext.acting import Actor
-from sb3_ext.observations import Observation
+from sb3_ext.observations import Observation, single_precision
 from sb3_ext.policy_gradient.score_policy import acts_as_built
 from sb3_ext.policy_gradient.scores import actor_parameters
 
@@ -50,7 +49,7 @@ class ActionSampler:
     """
 
     def __init__(self, policy: ActorCriticPolicy, env: VecEnv, obs: Observation, masked: bool, plan: Plan) -> None:
-        self.settings = (policy, env, masked, plan)
+        self._built_for, self._structure = (policy, env, masked, plan.path), Structure(policy)
         self._env, self._masked = env, masked
         self._ours = policy if acts_as_built(policy) else None
         self._shape = (env.num_envs, *(policy.action_space.shape or ()))
@@ -64,6 +63,10 @@ class ActionSampler:
         function = forward if self._ours is None else self._ours.act
         stateless = self._ours is not None and capture_obstacle(policy) is None and not has_hooks(policy)
         self._actor = Actor(function, examples, plan, policy.device, list(policy.parameters()), stateless)
+
+    def suits(self, policy: ActorCriticPolicy, env: VecEnv, masked: bool, plan: Plan) -> bool:
+        """Whether a sampler made now, with these arguments, would be the same."""
+        return self._built_for == (policy, env, masked, plan.path) and not self._structure.has_changed()
 
     def __reduce__(self) -> tuple:
         # A copy would still act with the original's weights. A copied model gets None, and builds its own.

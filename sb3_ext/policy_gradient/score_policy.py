@@ -17,10 +17,9 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map
 
-from sb3_ext.acceleration.staging import single_precision
-from sb3_ext.acting import overrides
+from sb3_ext.acceleration import overrides
 from sb3_ext.arguments import require_choice
-from sb3_ext.observations import Observation
+from sb3_ext.observations import Observation, single_precision
 from sb3_ext.persistence import atomic_write
 from sb3_ext.policy_gradient.scores import actor_parameters, group_gradients
 from sb3_ext.policy_gradient.value_head import ValueHead

@@ -13,8 +13,8 @@ from stable_baselines3.common.type_aliases import Schedule
 from stable_baselines3.common.utils import polyak_update
 from torch.utils._pytree import tree_leaves
 
-from sb3_ext.acceleration import no_autograd
-from sb3_ext.acting import Actor, as_masks, overrides
+from sb3_ext.acceleration import no_autograd, overrides
+from sb3_ext.acting import Actor, as_masks
 from sb3_ext.observations import Observation
 from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import Objective
@@ -65,7 +65,7 @@ class QLearning(QLearningConfiguration):
         self._actor_key: tuple = ()
 
     def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if self._online is not self.policy.networks[0]:
+        if (self._online, self._target) != self.policy.networks:
             self._bind_policy()
         result = super()._setup_learn(*args, **kwargs)
         self._acts_through_predict = overrides(self, QLearning, "predict") or overrides(
@@ -186,7 +186,8 @@ class QLearning(QLearningConfiguration):
         plan = self.plan
         if self._mode_matters and self._online.training:
             self.policy.set_training_mode(False)
-        key = (plan.path, self._last_masks is None, self.cvar_alpha, self._obs_dtypes, self._head.is_scaled)
+        unmasked = self._last_masks is None
+        key = (plan.path, self._structure, unmasked, self.cvar_alpha, self._obs_dtypes, self._head.is_scaled)
         if self._actor is None or key != self._actor_key:
             act = partial(self._online.act, cvar_alpha=self.cvar_alpha)
             self._actor = Actor(act, inputs, plan, self.device, list(self._online.parameters()), self._online.stateless)

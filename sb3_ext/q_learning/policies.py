@@ -11,8 +11,8 @@ from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_ext.acceleration import no_autograd
-from sb3_ext.acceleration.staging import single_precision
 from sb3_ext.acting import as_masks
+from sb3_ext.observations import single_precision
 from sb3_ext.persistence.files import atomic_write
 from sb3_ext.q_learning.heads import check_cvar_alpha
 from sb3_ext.q_learning.networks import ActionValueNetwork, QuantileNetwork

@@ -108,10 +108,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def storage(self) -> Storage:
         """Allocated at its first use, so that a model that only acts takes no memory for it."""
         storage = self._blank_storage()
-        storage.add_observation_tables()
-        storage.add_table("actions", (self.action_dim,), self._maybe_cast_dtype(self.action_space.dtype))
-        for name in ("rewards", "dones", "timeouts"):
-            storage.add_table(name, (), np.float32)
+        storage.allocate(self.action_dim, self._maybe_cast_dtype(self.action_space.dtype))
         return storage
 
     def _blank_storage(self) -> Storage:

@@ -63,10 +63,14 @@ class Storage:
                 shape, dtype = (self.pools[key].depth,), np.int32
             self._entries[key] = shape, dtype
 
-    def add_observation_tables(self) -> None:
+    def allocate(self, action_dim: int, action_dtype: np.typing.DTypeLike) -> None:
+        """Make the tables, unless ``restore`` is to bring them."""
         for key, (shape, dtype) in self._entries.items():
             self.add_table(("observations", key), shape, dtype)
             self.add_table(("next_observations", key), shape, dtype)
+        self.add_table("actions", (action_dim,), action_dtype)
+        for name in ("rewards", "dones", "timeouts"):
+            self.add_table(name, (), np.float32)
 
     def add_table(self, name: Name, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> None:
         self.tables[name] = Staged.zeros((self.n_rows, self.n_envs, *shape), self.device, dtype)

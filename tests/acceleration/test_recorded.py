@@ -12,8 +12,6 @@ from torch.nn import functional as F
 
 from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 from sb3_ext.acceleration.recorded import Recorded
-from sb3_ext.off_policy import algorithm
-from sb3_ext.policy_gradient import sampler
 from sb3_ext.q_learning.heads import HEADS
 from tests.acceleration.test_paths import CHANGES, Dropping, Normalising
 from tests.agents import STEADY, At, assert_same_weights, every_agent, small
@@ -21,12 +19,6 @@ from tests.envs import Noise, image_space
 from tests.persistence.test_resume import SETUPS
 
 pytestmark = pytest.mark.filterwarnings("error")
-
-
-@pytest.fixture
-def records_at_once(monkeypatch):
-    monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "recorded", 0)
-    monkeypatch.setitem(sampler.START_UP.calls_to_repay, "recorded", 0)
 
 
 def assert_agrees(build, n_steps=100, callback=lambda: None):

@@ -18,6 +18,17 @@ def test_the_default_capacity_is_a_fifth_of_the_run_within_bounds(budget, capaci
     assert DoubleDuelingPERDQN.load(tmp_path / "model").replay_buffer.buffer_size == capacity
 
 
+def test_rainbows_least_capacity_is_larger():
+    assert cartpole(RainbowDQN).learn(50_000, At(3)).replay_buffer.buffer_size == 50_000
+
+
+def test_a_model_that_only_acts_allocates_no_replay():
+    model = cartpole(buffer_size=10**6, per_mode="rank")
+    model.predict(model.observation_space.sample())
+    assert "storage" not in vars(model.replay_buffer)
+    assert model.replay_buffer.rewards.shape == (10**6, 1)
+
+
 def test_a_given_capacity_stays_and_so_does_a_buffer_in_use():
     assert cartpole(buffer_size=20_000).learn(10**6, At(3)).replay_buffer.buffer_size == 20_000
     model = cartpole().learn(5000, At(3)).learn(10**6, At(6), reset_num_timesteps=False)
