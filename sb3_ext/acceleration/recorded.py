@@ -20,7 +20,7 @@ from sb3_ext.acceleration.tracing import no_autograd, trace
 
 aten = th.ops.aten
 # torch's generated bindings have the operators' names and arguments, and take half as long to call as ``th.ops``.
-_BINDINGS = (th._C._VariableFunctions, th._C._nn, th._C._linalg, th._C.TensorBase)
+_BINDINGS = (th._C._VariableFunctions, th._C._nn, th._C._linalg, th._C.TensorBase)  # type: ignore[attr-defined]
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.div.Scalar)
 
 Call = Callable[[], Any]
@@ -32,6 +32,7 @@ class Recorded:
     def __init__(self, function: Callable[[], Tensor]) -> None:
         module, self._tensors = trace(function, FOR_RECORDING, fusing=False)
         self._graph = module.graph
+        self._calls: list[Call] = []
         self._addresses: list[int] | None = None
 
     def __call__(self) -> Tensor:

@@ -63,7 +63,7 @@ class Storage:
                 shape, dtype = (self.pools[key].depth,), np.int32
             self._entries[key] = shape, dtype
 
-    def allocate(self, action_dim: int, action_dtype: np.typing.DTypeLike) -> None:
+    def allocate(self, action_dim: int, action_dtype: Any) -> None:
         """Make the tables, unless ``restore`` is to bring them."""
         for key, (shape, dtype) in self._entries.items():
             self.add_table(("observations", key), shape, dtype)
