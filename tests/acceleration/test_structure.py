@@ -71,6 +71,14 @@ def test_an_unchanged_network_is_traced_once():
     assert (model._update, model._actor) == (update, actor)
 
 
+@pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
+def test_so_is_reinforces(env):
+    model = REINFORCE("MlpPolicy", env, n_episodes=2, seed=0, device="cpu").learn(1)
+    sampler = model._sampler
+    model.predict(model._last_obs)
+    assert model.learn(500)._sampler is sampler
+
+
 class Selecting(BaseFeaturesExtractor):
     def __init__(self, space):
         super().__init__(space, 8)

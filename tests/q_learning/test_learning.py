@@ -42,7 +42,8 @@ def test_the_support_finds_rewards_of_any_size_and_sign(env):
 
 @pytest.mark.parametrize("scale", [0.01, -100])
 def test_the_support_finds_rewards_that_first_appear_late(scale):
-    assert relative_error(RainbowDQN, Fork(scale, silent_steps=8000), 14_000) < 0.03
+    # By then the default ε is too small to try every action of the new states often.
+    assert relative_error(RainbowDQN, Fork(scale, silent_steps=8000), 14_000, exploration_final_eps=0.5) < 0.03
 
 
 @pytest.mark.parametrize("target", [{"tau": 0.02, "target_update_interval": 1}, {"target_update_interval": 4}], ids=str)
