@@ -9,14 +9,14 @@ import argparse
 import itertools
 import json
 
-from speed import CASES, SHARED, SMALL, build, in_fresh_process, timed
+from speed import CASES, PLAIN, SHARED, SMALL, build, in_fresh_process, timed
 
 from sb3_ext.off_policy.algorithm import UPDATES_TO_REPAY
 
 SIDES = ("stock", "never", "auto")
 # The cheapest eager run, and so the one that compiling helps least: no switches, and an update at every step.
 CASES["cartpole-no-switches"] = CASES["cartpole-per_dqn"]._replace(
-    settings=SMALL | {"train_freq": 1}, own_settings=(("double_q", False), ("dueling", False), ("per_mode", "uniform"))
+    settings=SMALL | {"train_freq": 1}, own_settings=PLAIN
 )
 DEFAULT_CASES = ["cartpole-per_dqn", "cartpole-rainbow", "cartpole-per_dqn-zoo", "cartpole-no-switches"]
 

@@ -45,6 +45,7 @@ class Case(NamedTuple):
 
 
 EAGER, BFLOAT16 = (("accelerate", "never"),), (("mixed_precision", True),)
+PLAIN = (("double_q", False), ("dueling", False), ("per_mode", "uniform"))
 PAIRS = {"per_dqn": (DoubleDuelingPERDQN, DQN), "rainbow": (RainbowDQN, DQN), "per_qrdqn": (PrioritizedQRDQN, QRDQN)}
 CASES = {
     "cartpole-per_dqn": Case(*PAIRS["per_dqn"], "CartPole", SMALL, 2000),
@@ -53,6 +54,7 @@ CASES = {
     "cartpole-per_qrdqn": Case(*PAIRS["per_qrdqn"], "CartPole", SMALL, 600),
     "cartpole-per_dqn-eager": Case(*PAIRS["per_dqn"], "CartPole", SMALL, 2000, EAGER),
     "cartpole-per_dqn-zoo-eager": Case(*PAIRS["per_dqn"], "CartPole", ZOO, 1024, EAGER),
+    "cartpole-no-switches-zoo-eager": Case(*PAIRS["per_dqn"], "CartPole", ZOO, 1024, EAGER + PLAIN),
     **{f"pong-{name}": Case(*pair, "Pong", SMALL, 100) for name, pair in PAIRS.items()},
     "pong-per_dqn-bfloat16": Case(*PAIRS["per_dqn"], "Pong", SMALL, 100, BFLOAT16),
     **{f"gpu-pong-{name}": Case(*pair, "Pong", SMALL, 1000, device="cuda") for name, pair in PAIRS.items()},

@@ -24,7 +24,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import nn
 
-from benchmarks.surface.case import PAIRS, Case, fill, with_stock_sizes
+from benchmarks.surface.case import PAIRS, SWITCHES_OFF, Case, fill, with_stock_sizes
 from sb3_ext import QRTD
 
 SHARED = {"learning_starts": 100, "buffer_size": 100_000, "target_update_interval": 1000, "learning_rate": 1e-4}
@@ -165,6 +165,7 @@ CASES = [
     row("short run, HER", env=partial(BitFlippingEnv, 12), replay_buffer_class=HerReplayBuffer, budget=10**4),
     row("short run, custom extractor", budget=10**4, **extractor()),
     row("short run, batch 1024", batch_size=1024, budget=10**4),
+    row("short run, batch 1024, switches off", batch_size=1024, budget=10**4, own=SWITCHES_OFF),
     *(
         Case(f"learn, full buffer of 10M, {mode}", "ours at 100k", partial(capacities, mode), STEPS)
         for mode in ("proportional", "rank")
