@@ -26,6 +26,7 @@ class QLearningConfiguration(ReplayAlgorithm):
     _fixed_once_built = ("head", "dueling", "noisy", "noisy_std", "n_atoms", "v_min", "v_max")
     _default_n_steps: ClassVar[int]
     _vector_defaults: ClassVar[dict[str, Any]] = {}
+    _discrete_defaults: ClassVar[dict[str, Any]] = {}
 
     head: str
     double_q: bool
@@ -90,10 +91,15 @@ class QLearningConfiguration(ReplayAlgorithm):
         with self._temporarily(policy_class=policy_class, policy_kwargs=self._policy_arguments()):
             super()._setup_model()
 
+    def _defaults(self) -> dict[str, Any]:
+        return defaults_for(
+            self.observation_space, self._default_n_steps, self._vector_defaults, self._discrete_defaults
+        )
+
     def _settle_learning(self) -> None:
         for name in ("double_q", "dueling", "noisy", "munchausen", "mixed_precision"):
             require_choice(name, getattr(self, name), (False, True))
-        defaults = defaults_for(self.observation_space, self._default_n_steps, self._vector_defaults)
+        defaults = self._defaults()
         self._settle_replay_ratio(defaults["steps_per_update"])
         self._settle_replay(defaults["n_steps"], "proportional")
         self._settle_capacity(defaults["buffer_size"])
@@ -117,7 +123,7 @@ class QLearningConfiguration(ReplayAlgorithm):
 
     def _default_exponents(self) -> tuple[Any, Any]:
         if self.per_mode == "proportional":
-            return defaults_for(self.observation_space, self._default_n_steps, self._vector_defaults)["exponents"]
+            return self._defaults()["exponents"]
         return super()._default_exponents()
 
     def _settle_head(self) -> None:

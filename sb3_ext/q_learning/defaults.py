@@ -37,13 +37,16 @@ IMAGES: dict[str, Any] = {
 }
 
 
-def defaults_for(space: spaces.Space, n_steps: int, for_vectors: dict[str, Any]) -> dict[str, Any]:
+def defaults_for(
+    space: spaces.Space, n_steps: int, for_vectors: dict[str, Any], for_discrete: dict[str, Any]
+) -> dict[str, Any]:
     """An agent's defaults, given its usual ``n_steps`` and where it departs from ``VECTORS``."""
     defaults = (IMAGES if has_images(space) else VECTORS | for_vectors) | {"n_steps": n_steps}
     if isinstance(space, spaces.Discrete):
         # Numbered states share nothing, so each would have to average out its windows' exploratory actions alone.
         # More target copies carry values back as quickly as the windows would have.
         defaults |= {"n_steps": 1, "target_update_interval": defaults["target_update_interval"] // n_steps}
+        defaults |= for_discrete
     return defaults
 
 

@@ -1,6 +1,6 @@
 """QR-DQN with prioritized replay and n-step returns."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import torch as th
 from sb3_contrib import QRDQN
@@ -8,6 +8,7 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.q_learning.core import QLearning
 from sb3_ext.q_learning.policies import QRDQN_POLICIES
 from sb3_ext.settings import given_arguments
@@ -45,6 +46,8 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     algorithm_name = "PrioritizedQRDQN"
     policy_aliases = QRDQN_POLICIES
     _default_n_steps = 3
+    # A numbered state's weights are seldom in a batch, and the quantile loss pulls no harder at a large error.
+    _discrete_defaults: ClassVar[dict[str, Any]] = {"learning_rate": PerCallSchedule(6e-3, 2e-5)}
 
     def __init__(
         self,

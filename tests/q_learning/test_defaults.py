@@ -22,6 +22,11 @@ def test_rainbows_least_capacity_is_larger():
     assert cartpole(RainbowDQN).learn(50_000, At(3)).replay_buffer.buffer_size == 50_000
 
 
+def test_quantiles_start_with_a_larger_learning_rate_on_numbered_states():
+    rates = [PrioritizedQRDQN("MlpPolicy", env).lr_schedule(1.0) for env in ("FrozenLake-v1", "CartPole-v1")]
+    assert rates == pytest.approx([6e-3, 2e-3])
+
+
 def test_a_model_that_only_acts_allocates_no_replay():
     model = cartpole(buffer_size=10**6, per_mode="rank")
     model.predict(model.observation_space.sample())
