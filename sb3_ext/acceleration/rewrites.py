@@ -23,11 +23,12 @@ def _product(left: Tensor, right: Tensor) -> Any:
         return opaque_linear(left.contiguous(), right.T)
     if left.dtype != th.float32:
         return NotImplemented
-    if right.shape[0] <= _THIN:
-        # Stored, so that the loop runs along its rows.
+    if right.shape[0] > _THIN:
+        if right.shape[1] > _THIN or not left.is_contiguous():
+            return NotImplemented
+    elif not right.is_contiguous():
+        # Copied and stored, so that the loop runs along its rows.
         right = right.contiguous().as_strided(right.shape, (right.shape[1], 1))
-    elif right.shape[1] > _THIN or not left.is_contiguous():
-        return NotImplemented
     return (left.unsqueeze(2) * right).sum(dim=1)
 
 

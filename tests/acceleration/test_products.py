@@ -31,3 +31,15 @@ def test_a_compiled_update_with_large_products_agrees_with_the_eager_one():
     )
     assert_same_weights(eager.learn(60), fast.learn(60), atol=2e-5)
     assert any("sb3_ext.linear" in key[0] for key in compiled._COMPILED)
+
+
+def test_thin_products_of_views_compile_to_torchs_own_results():
+    th.manual_seed(0)
+    table = th.randn(40, 40)
+
+    def products_of_views():
+        rows = table[3:7]
+        pairs = [(table[5:, :4], rows), (table[5:, :4], table[9:, 2:6].T), (table[2:], rows.T), (rows, table[:, 1:3])]
+        return th.cat([(left @ right).flatten() for left, right in pairs])
+
+    th.testing.assert_close(compiled.compile_function(products_of_views)(), products_of_views())
