@@ -12,7 +12,6 @@ from torch import fx, nn
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
-from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -94,6 +93,9 @@ def trace(
     :param decompositions: replacements for some operators
     :param fusing: what ``is_fusing`` tells the function
     """
+    # It brings in SymPy, which would add a third to the time to import sb3_ext.
+    from torch.fx.experimental.symbolic_shapes import has_free_symbols
+
     twins = _FakeTwins()
 
     def call() -> tuple[th.Tensor]:
