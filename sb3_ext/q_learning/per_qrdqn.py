@@ -30,7 +30,7 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
-    :param munchausen_tau: the soft policy's temperature; 0.03 by default, or 1 for Discrete observations
+    :param munchausen_tau: the soft policy's temperature; 0.03 by default
     :param munchausen_clip: the lower bound of τ ln π in the bonus; −1 by default
     :param per_mode: ``"proportional"`` (the default), ``"rank"`` or ``"uniform"``
     :param per_alpha: the priority exponent; by default 0.2 for vectors, 0.6 for images, 0.7 for ranks
