@@ -21,12 +21,11 @@ def _product(left: Tensor, right: Tensor) -> Any:
     if suits_onednn(left, right.T):
         # Inductor transposes more quickly than oneDNN's own copy does.
         return opaque_linear(left.contiguous(), right.T)
-    if left.dtype != th.float32:
+    few_terms = right.shape[0] <= _THIN
+    few_columns = right.shape[1] <= _THIN and left.is_contiguous()
+    if left.dtype != th.float32 or not (few_terms or few_columns):
         return NotImplemented
-    if right.shape[0] > _THIN:
-        if right.shape[1] > _THIN or not left.is_contiguous():
-            return NotImplemented
-    elif not right.is_contiguous():
+    if few_terms and not right.is_contiguous():
         # Copied and stored, so that the loop runs along its rows.
         right = right.contiguous().as_strided(right.shape, (right.shape[1], 1))
     return (left.unsqueeze(2) * right).sum(dim=1)
