@@ -51,6 +51,9 @@ class ResumableAlgorithm(BaseAlgorithm):
     # The env as the last ``learn`` left it, and the dicts that its last resets gave.
     _env_left: tuple[Any, list] = (None, [])
 
+    #: The kinds of input, beside raw observations, that training has used: "masks" and "VecNormalize".
+    trained_with: tuple[str, ...] = ()
+
     def _finish_step(self) -> None:
         """Take in the env step that callbacks are looking at, if there is one, so that a save includes it."""
 
@@ -65,6 +68,9 @@ class ResumableAlgorithm(BaseAlgorithm):
 
     def _leave_env(self) -> None:
         assert self.env is not None
+        masked = getattr(self, "_last_masks", None) is not None or getattr(self, "_use_masking", False)
+        normalized = self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
+        self.trained_with = ("masks",) * masked + ("VecNormalize",) * normalized
         self._env_left = self.env, list(self.env.unwrapped.reset_infos)
 
     def _return_to_env(self) -> None:
