@@ -5,6 +5,7 @@ The function takes no arguments and returns one tensor. It reads and writes, in 
 reads are constants of the accelerated function.
 """
 
+from sb3_ext.acceleration.modes import is_fusing, no_autograd
 from sb3_ext.acceleration.modules import (
     capture_obstacle,
     capture_safe,
@@ -13,12 +14,11 @@ from sb3_ext.acceleration.modules import (
     mode_matters,
     overrides,
 )
-from sb3_ext.acceleration.optimizer import optimizer_obstacle, optimizer_step
+from sb3_ext.acceleration.optimizer import optimizer_fingerprint, optimizer_obstacle, optimizer_step
 from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
 from sb3_ext.acceleration.staging import Staged, upload
 from sb3_ext.acceleration.structure import Structure
 from sb3_ext.acceleration.threads import OneThread, is_small
-from sb3_ext.acceleration.tracing import is_fusing, no_autograd
 
 __all__ = [
     "MODES",
@@ -36,6 +36,7 @@ __all__ = [
     "make_plan",
     "mode_matters",
     "no_autograd",
+    "optimizer_fingerprint",
     "optimizer_obstacle",
     "optimizer_step",
     "overrides",

@@ -6,9 +6,6 @@ from typing import Any
 
 import torch as th
 
-from sb3_ext.acceleration.rewrites import FOR_COMPILING, limit_inlining
-from sb3_ext.acceleration.tracing import PATCHING, trace
-
 _COMPILED: dict[tuple, Callable[..., Any]] = {}
 
 _INDUCTOR_OPTIONS = {
@@ -29,18 +26,23 @@ _INDUCTOR_OPTIONS = {
 
 @functools.cache
 def has_compiler() -> bool:
-    from torch._inductor import cpp_builder, exc
-
+    """Whether Inductor is there, and finds a C++ compiler."""
     try:
+        from torch._inductor import cpp_builder
+
         cpp_builder.get_cpp_compiler()
-    except (exc.InvalidCxxCompiler, RuntimeError):
+    except Exception:
         return False
     return True
 
 
 def compile_function(function: Callable[[], th.Tensor]) -> Callable[[], th.Tensor]:
     """Compile without Dynamo, whose guards would cost as much per call as a small update does."""
+    # These are, or use, private parts of torch, which only a fast path may need.
     import torch._inductor
+
+    from sb3_ext.acceleration.rewrites import FOR_COMPILING, limit_inlining
+    from sb3_ext.acceleration.tracing import PATCHING, trace
 
     module, tensors = trace(function, FOR_COMPILING, fusing=True)
     limit_inlining(module)

@@ -1,20 +1,25 @@
 """The GPU's fast path: record the function's kernels once and launch them together."""
 
 import gc
+import threading
 from collections.abc import Callable, Sequence
 
 import torch as th
 
 WARMUP_CALLS = 3
+# torch allows one capture at a time in a process. Nor may a graph be replayed meanwhile, since all share the generator.
+_ONE_AT_A_TIME = threading.RLock()
 
 
 class CudaGraphed:
     """Calls ``function`` eagerly a few times on a side stream, as capture requires, then replays a graph of it.
 
-    Capture runs no kernel, so every call has the effect of exactly one call of ``function``.
+    Capture runs no kernel, so every call has the effect of exactly one call of ``function``. A capture that fails
+    can leave torch's generator broken, so a function that makes a trip to the host is found by tracing it first.
 
-    :param watched: tensors whose memory a user may swap (``parameter.data = ...``), which calls for a new capture
-    :param on_failure: told if a capture fails; unless it raises, ``function`` then runs eagerly
+    :param watched: tensors whose memory a user may swap (``parameter.data = ...``), which calls for a new capture.
+        Those that the trace finds are watched too
+    :param on_failure: told if there can be no capture; unless it raises, ``function`` then runs eagerly
     """
 
     def __init__(
@@ -26,7 +31,8 @@ class CudaGraphed:
     ) -> None:
         self._function = function
         self._device = device
-        self._watched = watched
+        self._watched = list(watched)
+        self._is_capturable = True
         self._on_failure = on_failure
         self._stream = th.cuda.Stream(device)
         self._calls = 0
@@ -34,21 +40,34 @@ class CudaGraphed:
         self._graph: th.cuda.CUDAGraph | None = None
 
     def __call__(self) -> th.Tensor:
-        with th.cuda.device(self._device):
-            self._calls += 1
-            if self._calls <= WARMUP_CALLS:
+        if not self._is_capturable:
+            return self._function()
+        with _ONE_AT_A_TIME, th.cuda.device(self._device):
+            if self._calls < WARMUP_CALLS:
+                self._calls += 1
                 return self._warm_up()
-            addresses = [tensor.data_ptr() for tensor in self._watched]
-            if addresses != self._addresses:
-                self._capture()
-                self._addresses = addresses
+            if self._addresses != [tensor.data_ptr() for tensor in self._watched]:
+                self._renew()
             if self._graph is None:
                 return self._function()
             self._graph.replay()
             return self._output.clone()
 
-    def _capture(self) -> None:
+    def _renew(self) -> None:
         self._graph = None
+        try:
+            if self._addresses is None:
+                # It uses private parts of torch, which only a fast path may need.
+                from sb3_ext.acceleration.host_trips import device_tensors
+
+                self._watched = list({id(t): t for t in (*self._watched, *device_tensors(self._function))}.values())
+            self._capture()
+            self._addresses = [tensor.data_ptr() for tensor in self._watched]
+        except Exception as error:
+            self._on_failure(error)
+            self._is_capturable = False
+
+    def _capture(self) -> None:
         graph, collecting = th.cuda.CUDAGraph(), gc.isenabled()
         # Destroying a discarded graph in the middle of a capture would spoil the capture.
         gc.collect()
@@ -61,8 +80,6 @@ class CudaGraphed:
             ):
                 self._output = self._function()
             self._graph = graph
-        except RuntimeError as error:
-            self._on_failure(error)
         finally:
             if collecting:
                 gc.enable()

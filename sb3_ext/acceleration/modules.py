@@ -7,7 +7,7 @@ from typing import TypeVar
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor, NatureCNN
 from torch import Tensor, nn
 
-from sb3_ext.acceleration.plain_forward import has_plain_forward
+from sb3_ext.acceleration.plain_forward import attributes_read, is_plain
 
 ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
 
@@ -19,8 +19,21 @@ _SAFE: set[type[nn.Module]] = {
     *(nn.ReLU, nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid, nn.Softplus),
     *(FlattenExtractor, NatureCNN, CombinedExtractor, MlpExtractor),
 }
-# These do look at it, and are safe where a function always runs in the same mode.
-_MODAL: set[type[nn.Module]] = {nn.Dropout, nn.Dropout2d, nn.BatchNorm1d, nn.BatchNorm2d}
+
+
+def _torch_layers(*files: str) -> set[type[nn.Module]]:
+    """The layers that these files of torch define, but for the lazy ones, which change at their first call."""
+    names = {f"torch.nn.modules.{file}" for file in files}
+    return {cls for name, cls in vars(nn).items() if getattr(cls, "__module__", None) in names and "Lazy" not in name}
+
+
+# torch's other layers that compute their output from their input, their weights and their settings alone.
+_STATELESS = _torch_layers(
+    *("activation", "channelshuffle", "container", "conv", "distance", "flatten", "fold", "linear"),
+    *("normalization", "padding", "pixelshuffle", "pooling", "sparse", "upsampling"),
+) - {nn.RReLU, nn.MultiheadAttention, nn.FractionalMaxPool2d, nn.FractionalMaxPool3d, nn.CrossMapLRN2d, nn.EmbeddingBag}
+# These do look at ``.training``, and are safe where a function always runs in the same mode.
+_MODAL = _torch_layers("batchnorm", "dropout", "instancenorm") - {nn.SyncBatchNorm}
 
 
 def capture_safe(cls: ModuleType) -> ModuleType:
@@ -35,11 +48,15 @@ def is_listed(root: nn.Module) -> bool:
 
 
 def is_known(module: nn.Module) -> bool:
+    if type(module) in _STATELESS and type(module) not in _SAFE:
+        # A list could change unseen. An embedding with ``max_norm`` rewrites its weights as it reads them.
+        settings = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+        return all(map(is_plain, settings.values())) and settings.get("max_norm") is None
     return type(module) in _SAFE or type(module) in _MODAL
 
 
 def _is_capturable(module: nn.Module) -> bool:
-    return "forward" not in vars(module) and (is_known(module) or has_plain_forward(module))
+    return "forward" not in vars(module) and (is_known(module) or attributes_read(module) is not None)
 
 
 def capture_obstacle(root: nn.Module) -> str | None:

@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from sb3_ext.acceleration.modules import is_known
+from sb3_ext.acceleration.plain_forward import attributes_read, is_plain
 
 
 class Structure:
@@ -18,28 +19,37 @@ class Structure:
         self.root = root
         modules = list(root.modules())
         parts: list[Any] = [part for each in modules for part in (each._modules, each._parameters, each._buffers)]
-        # Any other module might keep notes in its attributes. One that is proved plain reads none of them.
-        settings = [vars(module) for module in modules if is_known(module)]
-        self._holders = parts + settings
-        self._n_entries = sum(map(len, self._holders))
-        self._parts = _Entries([(part, name) for part in parts for name in part])
-        self._settings = _Entries([(held, name) for held in settings for name in held if _is_setting(name, held[name])])
+        proved = {
+            each: names for each in modules if not is_known(each) and (names := attributes_read(each)) is not None
+        }
+        read = frozenset[str]().union(*proved.values())
+        # Any other module might keep notes in its attributes.
+        capturable = [each for each in modules if is_known(each) or each in proved]
+        self._counted = parts + [vars(each) for each in capturable]
+        self._n_entries = sum(map(len, self._counted))
+        places = [(part, name) for part in parts for name in part] + [
+            (vars(each), name)
+            for each in capturable
+            for name, value in vars(each).items()
+            if name in read or (each not in proved and _is_setting(name, value))
+        ]
+        self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
+        self._values = list(map(dict.get, self._holders, self._names))
 
     def has_changed(self) -> bool:
-        return (
-            sum(map(len, self._holders)) != self._n_entries
-            or not all(map(is_, self._parts.now(), self._parts.before))
-            or self._settings.now() != self._settings.before
-        )
+        if sum(map(len, self._counted)) != self._n_entries:
+            return True
+        now = list(map(dict.get, self._holders, self._names))
+        if not all(map(is_, now, self._values)):
+            if not all(map(_is_same, now, self._values)):
+                return True
+            self._values = now
+        return False
 
 
-class _Entries:
-    def __init__(self, places: list[tuple[dict, str]]) -> None:
-        self._holders, self._names = [holder for holder, _ in places], [name for _, name in places]
-        self.before = self.now()
-
-    def now(self) -> list[Any]:
-        return list(map(dict.get, self._holders, self._names))
+def _is_same(now: Any, before: Any) -> bool:
+    # By ``repr``, since 1 == 1.0 == True, and each gives a tensor of another type.
+    return now is before or (is_plain(now) and repr(now) == repr(before))
 
 
 def _is_setting(name: str, value: Any) -> bool:

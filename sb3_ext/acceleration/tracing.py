@@ -1,10 +1,9 @@
-"""Turns a tensor function, backward pass included, into a graph of ATen operators, for the CPU's two fast paths."""
+"""Turns a tensor function, backward pass included, into a graph of ATen operators, for the fast paths."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
-from contextvars import ContextVar
+from contextlib import contextmanager
 from typing import Any
 
 import torch as th
@@ -12,27 +11,14 @@ from torch import fx, nn
 from torch._guards import detect_fake_mode
 from torch._subclasses import FakeTensor
 from torch.fx.experimental.proxy_tensor import disable_proxy_modes_tracing, make_fx
+from torch.fx.experimental.symbolic_shapes import has_free_symbols
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# None outside a trace.
-_FUSING: ContextVar[bool | None] = ContextVar("fusing", default=None)
+from sb3_ext.acceleration.modes import FUSING
+
 #: Tracing and compiling patch torch for the whole process, and two threads would undo each other's patches.
 PATCHING = threading.RLock()
-
-
-def is_fusing() -> bool:
-    """Whether the calling code is being traced for Inductor, which fuses elementwise operations."""
-    return bool(_FUSING.get())
-
-
-def no_autograd(stateless: bool = True) -> AbstractContextManager:
-    """Like ``no_grad`` but cheaper for each operation. A backward pass must not need the tensors made inside.
-
-    :param stateless: false if a module inside might keep a tensor for later, which gets plain ``no_grad``
-    """
-    # Unlike ``th.inference_mode``, this enters and leaves in one C call, so Ctrl-C cannot leave the mode on.
-    return th._C._InferenceMode(True) if stateless and _FUSING.get() is None else th.no_grad()
 
 
 class _FakeTwins(TorchFunctionMode):
@@ -93,18 +79,15 @@ def trace(
     :param decompositions: replacements for some operators
     :param fusing: what ``is_fusing`` tells the function
     """
-    # It brings in SymPy, which would add a third to the time to import sb3_ext.
-    from torch.fx.experimental.symbolic_shapes import has_free_symbols
-
     twins = _FakeTwins()
 
     def call() -> tuple[th.Tensor]:
-        token = _FUSING.set(fusing)
+        token = FUSING.set(fusing)
         try:
             with twins:
                 return (function(),)
         finally:
-            _FUSING.reset(token)
+            FUSING.reset(token)
 
     with PATCHING, _interrupts_postponed():
         traced = make_fx(call, decompositions, tracing_mode="fake")()

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from sb3_ext.acceleration import is_fusing
 
-# From this many pairs a sample, sorting is quicker than eager pairwise code on a CPU. Fused or on a GPU, it is not.
-SORT_FROM_PAIRS = 64 * 64
+# From this many pairs a sample, sorting is quicker on a CPU than pairwise code: eager, and fused into one loop.
+SORT_FROM_PAIRS, SORT_FROM_FUSED_PAIRS = 64 * 64, 3072 * 3072
 
 
 def midpoints(n: int, device: th.device) -> Tensor:
@@ -22,7 +22,8 @@ def quantile_loss(quantiles: Tensor, targets: Tensor, fractions: Tensor, kappa: 
     :param fractions: (n,) or (batch, n), the levels τ
     :return: (batch,)
     """
-    sort = quantiles.is_cpu and not is_fusing() and quantiles.shape[1] * targets.shape[1] >= SORT_FROM_PAIRS
+    n_pairs = quantiles.shape[1] * targets.shape[1]
+    sort = quantiles.is_cpu and n_pairs >= (SORT_FROM_FUSED_PAIRS if is_fusing() else SORT_FROM_PAIRS)
     fixed = quantiles.detach()
     loss, slope = (sorted_sums if sort else pairwise_sums)(fixed, targets.detach(), fractions, kappa)
     # The slope comes with the loss, which spares the backward pass a second visit to every pair.

@@ -3,7 +3,7 @@ import torch as th
 
 from sb3_ext import DoubleDuelingPERDQN
 from sb3_ext.acceleration import compiled, products
-from sb3_ext.nn import Linear
+from sb3_ext.acceleration.recorded import Recorded
 from tests.agents import STEADY, assert_same_weights, small
 
 pytestmark = pytest.mark.skipif(not th.backends.mkldnn.is_available(), reason="no oneDNN")
@@ -15,12 +15,11 @@ def on_any_processor(monkeypatch):
 
 
 @pytest.mark.parametrize("shape", [(64, 256), (8, 16, 256)])
-def test_inference_gives_torchs_own_result(shape):
+def test_a_recording_gives_torchs_own_result(shape):
     th.manual_seed(0)
-    layer, inputs = Linear(256, 200), th.randn(shape)
+    layer, inputs = th.nn.Linear(256, 200), th.randn(shape)
     assert products.suits_onednn(inputs, layer.weight)
-    with th.inference_mode():
-        quick = layer(inputs)
+    quick = Recorded(lambda: layer(inputs))()
     th.testing.assert_close(quick, th.nn.functional.linear(inputs, layer.weight, layer.bias), atol=1e-5, rtol=0)
 
 

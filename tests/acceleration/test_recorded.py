@@ -149,6 +149,14 @@ LAYERS = {
     "dropout": nn.Sequential(nn.Dropout(0.3), nn.Dropout2d(0.3)),
     "max pools": nn.Sequential(nn.MaxPool2d(2, 1), nn.AdaptiveMaxPool2d(2)),
     "mean pools": nn.Sequential(nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(2), nn.AdaptiveAvgPool2d(1)),
+    "embedding": nn.Sequential(Calling(lambda x: (x > 0).long()), nn.Embedding(3, 2, padding_idx=0)),
+    "rms norm": nn.RMSNorm(4),
+    "instance norm": nn.InstanceNorm2d(2, affine=True, track_running_stats=True),
+    "other dropouts": nn.Sequential(nn.AlphaDropout(0.3), nn.Dropout3d(0.3), nn.FeatureAlphaDropout(0.3)),
+    "other activations": nn.Sequential(nn.PReLU(), nn.Hardswish(), nn.LogSigmoid(), nn.GLU(), nn.ReLU6(), nn.CELU()),
+    "resizing": nn.Sequential(nn.ReflectionPad2d(1), nn.Upsample(scale_factor=2), nn.PixelUnshuffle(2), nn.Unfold(2)),
+    "constants": Calling(lambda x: x * (th.arange(4) + 0.5) + th.ones(4).mul_(2) + th.zeros(4)[:2].add_(1).sum()),
+    "unused draws": Calling(lambda x: x + (th.rand(4), th.rand(4))[1]),
     "shapes": Calling(lambda x: th.stack(x.permute(0, 2, 3, 1).reshape(5, -1).chunk(2, 1)).transpose(0, 1)),
     "parts": Calling(lambda x: th.cat([x[:, 1, ::2], x.unbind(1)[0], x[:, 0, [0, 3]]], 1).contiguous()),
     "reductions": Calling(lambda x: x.sum() + x.mean((1, 2)) * x.amax((1, 3)) - x.amin((2, 1))),
@@ -168,7 +176,7 @@ def test_a_layers_outputs_gradients_and_state_are_eagers(name):
 
         def function():
             outputs = layer(inputs * 1)
-            gradients = th.autograd.grad(outputs.sin().sum(), [inputs, *layer.parameters()])
+            gradients = th.autograd.grad(outputs.sin().sum() + inputs.sum(), [inputs, *layer.parameters()])
             return th.cat([part.detach().flatten() for part in (outputs, *gradients)])
 
         function, found = wrap(function), []

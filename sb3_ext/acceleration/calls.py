@@ -1,0 +1,82 @@
+"""Turns a traced graph into a list of calls that have all their arguments bound."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import compress
+from typing import Any
+
+import torch as th
+from torch import Tensor, fx
+
+from sb3_ext.acceleration.memory import allocate, is_reshaping, is_view, operations
+from sb3_ext.acceleration.pruning import prune
+
+aten = th.ops.aten
+# torch's generated bindings have the operators' names and arguments, and take half as long to call as ``th.ops``.
+_BINDINGS = (th._C._VariableFunctions, th._C._nn, th._C._linalg, th._C.TensorBase)  # type: ignore[attr-defined]
+_ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.div.Scalar)
+
+Call = Callable[[], Any]
+
+
+class Program:
+    """A graph, and the memory for its results."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self._graph = graph
+        self._constants = prune(graph)
+        self._results = allocate(graph, lasting=self._constants)
+
+    def run_and_record(self, inputs: list[Tensor]) -> tuple[list[Call], Tensor]:
+        """Run the graph. Returns the calls that run it again, and the tensor in which they leave its output."""
+        placeholders = self._graph.find_nodes(op="placeholder")
+        values: dict[fx.Node, Any] = dict(zip(placeholders, map(Tensor.detach, inputs), strict=True))
+        calls = []
+        for node in operations(self._graph):
+            op: Any = node.target
+            args: Any = fx.map_arg(node.args, values.__getitem__)
+            kwargs: Any = fx.map_arg(node.kwargs, values.__getitem__)
+            if is_reshaping(op):
+                # Earlier calls hold this tensor, and need it in the shape that it had.
+                args = (args[0].detach(), *args[1:])
+            if is_view(op):
+                values[node] = op(*args, **kwargs)
+                continue
+            if node in self._results:
+                out = values[node] = self._results[node]
+                if op in _ARITHMETIC and isinstance(args[1], int | float) and args[0].dtype == out.dtype == th.float32:
+                    # torch would make a tensor of the number at every call.
+                    args = (args[0], out.new_tensor(args[1]))
+                writing = _bound(op, args, {**kwargs, "out": out})
+                call, _ = _run_first(writing, _copying(op, args, kwargs, out), TypeError, RuntimeError)
+            else:
+                # A binding refuses arguments that it has no signature for before it changes anything.
+                call, values[node] = _run_first(_bound(op, args, kwargs), partial(op, *args, **kwargs), TypeError)
+            if node not in self._constants:
+                calls.append(call)
+        return calls, values[self._graph.output_node().all_input_nodes[0]]
+
+
+def _bound(op: Any, args: Any, kwargs: Any) -> Iterator[Call]:
+    for namespace in _BINDINGS if op.namespace == "aten" else ():
+        if binding := getattr(namespace, op.overloadpacket.__name__, None):
+            yield partial(binding, *args, **kwargs)
+
+
+def _copying(op: Any, args: Any, kwargs: Any, out: Any) -> Call:
+    """The call for an operator that cannot be told where to write."""
+    if op in (aten.clone.default, aten._to_copy.default):
+        return partial(out.copy_, args[0])
+    if isinstance(out, Tensor):
+        return lambda: out.copy_(op(*args, **kwargs))
+    wanted = [part is not None for part in out]
+    return lambda: th._foreach_copy_(list(compress(out, wanted)), list(compress(op(*args, **kwargs), wanted)))
+
+
+def _run_first(quick: Iterator[Call], sure: Call, *refusals: type[Exception]) -> tuple[Call, Any]:
+    """Run the first of the quick calls that is not refused, or else the sure one. Returns it and its result."""
+    for call in quick:
+        with suppress(*refusals):
+            return call, call()
+    return sure, sure()

@@ -1,0 +1,38 @@
+"""Takes out of a traced graph the work that a recording need not repeat."""
+
+from typing import Any
+
+import torch as th
+from torch import fx
+
+from sb3_ext.acceleration.memory import find_owners, is_view, operations, written
+
+# A constant keeps its memory for good, so a larger one is made anew at each run.
+_LARGEST_CONSTANT = 2**14
+
+
+def prune(graph: fx.Graph) -> set[fx.Node]:
+    """Erase the operations whose results go unused. Returns those that give the same result at every run."""
+    for node in reversed(operations(graph)):
+        if not node.users and not _has_effects(node):
+            graph.erase_node(node)
+    owners = find_owners(graph)
+    changed = {owner for node in operations(graph) for operand in written(node) for owner in owners[operand]}
+    constants: set[fx.Node] = set()
+    for node in operations(graph):
+        value = node.meta.get("val")
+        is_small = is_view(node.target) or (isinstance(value, th.Tensor) and value.numel() <= _LARGEST_CONSTANT)
+        if is_small and node not in changed and not _has_effects(node) and constants.issuperset(node.all_input_nodes):
+            constants.add(node)
+    return constants
+
+
+def _has_effects(node: fx.Node) -> bool:
+    op: Any = node.target
+    return not is_view(op) and (
+        op._schema.is_mutable
+        or not op._schema.returns
+        or th.Tag.nondeterministic_seeded in op.tags
+        # It updates its running statistics, though its schema does not say so.
+        or op is th.ops.aten.native_batch_norm.default
+    )
