@@ -15,14 +15,16 @@ from torch import Tensor
 from sb3_ext.arguments import require_integer, require_number
 from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.evaluation.following import AgentFollower
-from sb3_ext.evaluation.policies import QRTD_POLICIES, CnnPolicy, MlpPolicy
+from sb3_ext.evaluation.policies import QRTD_POLICIES, MlpPolicy
 from sb3_ext.evaluation.scale import ReturnSize
+from sb3_ext.nn.channels import shortest_end
+from sb3_ext.nn.encoders import with_channel_axis
 from sb3_ext.observations import Observation, has_images, space_parts
 from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import Objective
 from sb3_ext.persistence.files import File
-from sb3_ext.q_learning.defaults import policy_defaults
 from sb3_ext.q_learning.loss import QLearningLoss
+from sb3_ext.q_learning.policy_choice import policy_defaults
 from sb3_ext.replay import PrioritizedReplayBufferSamples
 
 # A table moves one weight for a quantile where a network moves many, so it takes larger steps.
@@ -169,8 +171,10 @@ class QRTD(AgentFollower):
         self._settle_replay_ratio(_STEPS_PER_UPDATE)
         self._settle_replay(self.n_steps, "uniform")
         if self._policy_defaults is None:
-            is_cnn = issubclass(self.policy_class, CnnPolicy)
-            self._policy_defaults = policy_defaults(self.observation_space, is_cnn, self.policy_kwargs)
+            self._policy_defaults = policy_defaults(self.observation_space, self.policy_class, self.policy_kwargs)
+        self._policy_defaults = with_channel_axis(
+            self._policy_defaults, self.observation_space, self.policy_kwargs, shortest_end
+        )
         with self._temporarily(policy_kwargs=self.policy_kwargs | self._policy_defaults):
             super()._setup_model()
 

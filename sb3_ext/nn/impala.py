@@ -38,7 +38,7 @@ class SpectralConv2d(nn.Conv2d):
             left = F.normalize(matrix @ right, dim=0)
         if th.is_grad_enabled():
             self.left_vector.copy_(left)
-        return self._conv_forward(inputs, self.weight / (left @ matrix @ right), self.bias)
+        return F.conv2d(inputs, self.weight / (left @ matrix @ right), self.bias, padding=1)
 
 
 @capture_safe
@@ -54,15 +54,18 @@ class ImpalaCNN(ConvolutionalEncoder):
     :param observation_space: a Box of images
     :param width: multiplies the stages' 16, 32 and 32 channels
     :param spectral_norm: normalise the convolutions of the residual blocks
+    :param channel_axis: the axis that has the channels; by default it is read off the shape
     """
 
     default_net_arch: ClassVar[list[int]] = [512]
 
-    def __init__(self, observation_space: spaces.Box, width: int = 2, spectral_norm: bool = True) -> None:
+    def __init__(
+        self, observation_space: spaces.Box, width: int = 2, spectral_norm: bool = True, channel_axis: int | None = None
+    ) -> None:
         require_integer("width", width)
         require_choice("spectral_norm", spectral_norm, (False, True))
         self.width, self.spectral_norm = width, spectral_norm
-        super().__init__(observation_space)
+        super().__init__(observation_space, channel_axis)
 
     def _convolution(self, n_channels: int) -> nn.Module:
         return SpectralConv2d(n_channels) if self.spectral_norm else nn.Conv2d(n_channels, n_channels, 3, padding=1)

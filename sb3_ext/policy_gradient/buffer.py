@@ -1,6 +1,7 @@
 """Storage for a rollout of whole episodes, whose lengths are not known beforehand."""
 
 from collections.abc import Iterator
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,10 +10,9 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import BaseBuffer
 from stable_baselines3.common.type_aliases import PyTorchObs
 from stable_baselines3.common.vec_env import VecNormalize
-from torch.utils._pytree import tree_map
 
 from sb3_ext.arguments import require_finite
-from sb3_ext.observations import Observation, single_precision
+from sb3_ext.observations import Observation, map_parts, single_precision
 from sb3_ext.policy_gradient.returns import episode_lengths
 
 # How a step ends its episode. A positive k means that it was cut short at the k-th final observation.
@@ -154,7 +154,7 @@ class EpisodeBuffer(BaseBuffer):
         for env, from_end in zip(*np.unique(envs[::-1], return_index=True), strict=True):
             row = self.pos - 1 - from_end
             if self._columns["end"][row] == _GOES_ON:
-                self._cut_at(row, tree_map(lambda part, env=env: part[env], self._next_obs))
+                self._cut_at(row, map_parts(itemgetter(env), self._next_obs))
         self._restart_envs()
 
     def close(self) -> None:
@@ -210,9 +210,7 @@ class EpisodeBuffer(BaseBuffer):
 
     def tensors(self, arrays: Observation, rows: slice | np.ndarray) -> Any:
         """Some rows of an array, or of a dict of arrays, on the device."""
-        if isinstance(arrays, dict):
-            return {key: self.tensors(part, rows) for key, part in arrays.items()}
-        return self.to_torch(single_precision(arrays[rows]), copy=False)
+        return map_parts(lambda part: self.to_torch(single_precision(part[rows]), copy=False), arrays)
 
     def get(self, batch_size: int | None = None) -> Iterator[EpisodeSamples]:
         """The closed rollout in order, whole or in batches."""

@@ -4,49 +4,35 @@ import math
 from typing import Any, ClassVar
 
 from gymnasium import spaces
-from stable_baselines3.common.policies import (
-    ActorCriticCnnPolicy,
-    ActorCriticPolicy,
-    BasePolicy,
-    MultiInputActorCriticPolicy,
-)
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.acceleration import MODES
 from sb3_ext.arguments import require_choice, require_integer, require_number, require_zero_based
+from sb3_ext.nn.channels import shortest_end
+from sb3_ext.nn.encoders import with_channel_axis
 from sb3_ext.observations import has_images
 from sb3_ext.policy_gradient.baselines import baseline_class
 from sb3_ext.policy_gradient.collection import EpisodeCollector
 from sb3_ext.policy_gradient.parameters import RunningMeanKeeper
-from sb3_ext.policy_gradient.policies import GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy
+from sb3_ext.policy_gradient.policy_choice import POLICY_ALIASES, choose_policy_class, policy_arguments, policy_defaults
 from sb3_ext.settings import Settings
 
 DEFAULT_LEARNING_RATE = 3e-3
 # A CNN's wide layers move its logits far more for the same rate, and the policy can collapse onto one action.
 DEFAULT_IMAGE_LEARNING_RATE = 3e-4
 
-_ALIAS_EXTRACTORS = {
-    ActorCriticPolicy: FlattenExtractor,
-    ActorCriticCnnPolicy: NatureCNN,
-    MultiInputActorCriticPolicy: CombinedExtractor,
-}
-
 
 class ReinforceConfiguration(Settings, EpisodeCollector, RunningMeanKeeper):
     """Builds the model from the attributes that ``REINFORCE``'s constructor, or ``load``, has set."""
 
-    # Stand-ins until the action space is known.
-    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = {
-        "MlpPolicy": ActorCriticPolicy,
-        "CnnPolicy": ActorCriticCnnPolicy,
-        "MultiInputPolicy": MultiInputActorCriticPolicy,
-    }
+    policy_aliases: ClassVar[dict[str, type[BasePolicy]]] = POLICY_ALIASES
 
     returns: str
     baseline: str | float
     log_gradient_variance: bool
-    _policy_defaults: dict[str, Any]
+    _policy_defaults: dict[str, Any] | None
 
     @property
     def _episodic(self) -> bool:
@@ -62,8 +48,13 @@ class ReinforceConfiguration(Settings, EpisodeCollector, RunningMeanKeeper):
         self._settle_arguments()
         self._setup_lr_schedule()
         self.set_random_seed(self.seed)
-        self._choose_policy_class()
-        arguments = self._policy_defaults | self.policy_kwargs
+        if self._policy_defaults is None:
+            self._policy_defaults = policy_defaults(self.observation_space, self.policy_class, self.policy_kwargs)
+        self._policy_defaults = with_channel_axis(
+            self._policy_defaults, self.observation_space, self.policy_kwargs, shortest_end
+        )
+        self.policy_class = choose_policy_class(self.policy_class, self.action_space, self.policy_kwargs)
+        arguments = policy_arguments(self._policy_defaults, self.policy_kwargs)
         policy: Any = self.policy_class(self.observation_space, self.action_space, self.lr_schedule, **arguments)
         self.policy = policy.to(self.device)
         if self.policy.use_sde:
@@ -75,24 +66,6 @@ class ReinforceConfiguration(Settings, EpisodeCollector, RunningMeanKeeper):
     def _default_learning_rate(self) -> LinearSchedule:
         rate = DEFAULT_IMAGE_LEARNING_RATE if has_images(self.observation_space) else DEFAULT_LEARNING_RATE
         return LinearSchedule(rate, rate / 10, 1.0)
-
-    def _choose_policy_class(self) -> None:
-        if self.policy_class in _ALIAS_EXTRACTORS:
-            self._policy_defaults = {"features_extractor_class": _ALIAS_EXTRACTORS[self.policy_class]}  # type: ignore[index]
-            self.policy_class = GaussianPolicy if isinstance(self.action_space, spaces.Box) else SoftmaxPolicy
-        if not issubclass(self.policy_class, ActorCriticPolicy):
-            raise ValueError(f"policy ({self.policy_class.__name__}) must be an alias or an ActorCriticPolicy class")
-        for name in ("std", "learn_std", "log_std_init"):
-            if name in self.policy_kwargs and self.policy_class in (SoftmaxPolicy, LinearSoftmaxPolicy):
-                raise ValueError(
-                    f"{name} ({self.policy_kwargs[name]!r}) is for Box actions, not {self.action_space}; "
-                    "take it out of policy_kwargs"
-                )
-        if "features" in self.policy_kwargs and self.policy_class in (SoftmaxPolicy, GaussianPolicy):
-            raise ValueError(
-                f"features in policy_kwargs cannot apply to {self.policy_class.__name__}; "
-                "pass the class LinearSoftmaxPolicy as policy, or leave it unset"
-            )
 
     def _settle_arguments(self) -> None:
         self._check_values()

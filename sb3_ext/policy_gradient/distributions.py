@@ -71,7 +71,7 @@ class DiscreteChoice(Choices, CategoricalDistribution):
         return self._shifted(super().mode())
 
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
-        return super().log_prob(actions.flatten() - self.start)
+        return super().log_prob(actions.flatten().long() - self.start)
 
 
 class MultiDiscreteChoices(Choices, MultiCategoricalDistribution):
@@ -95,6 +95,7 @@ class MultiDiscreteChoices(Choices, MultiCategoricalDistribution):
         return indices + indices.new_tensor(self.starts)
 
     def log_prob(self, actions: th.Tensor) -> th.Tensor:
+        actions = actions.long()
         return super().log_prob(actions - actions.new_tensor(self.starts))
 
 

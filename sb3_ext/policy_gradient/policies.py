@@ -2,7 +2,9 @@
 
 import copy
 import math
+from abc import abstractmethod
 from collections.abc import Callable
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -11,12 +13,107 @@ from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from sb3_ext.acceleration import capture_safe
 from sb3_ext.arguments import require_choice, require_number
+from sb3_ext.observations import map_parts, parts_of
 from sb3_ext.policy_gradient.distributions import Choices, make_choices
 from sb3_ext.policy_gradient.score_policy import ScorePolicy
+
+Features = Callable[[Any], th.Tensor]
+
+
+def _devices() -> list[th.device]:
+    count = th.accelerator.device_count()
+    return [th.device("cpu"), *(th.device(th.accelerator.current_accelerator().type, i) for i in range(count))]  # type: ignore[union-attr]
+
+
+class _LinearInFeatures(ScorePolicy):
+    """What the policies on a user's own features φ share. Without ``features`` it changes nothing."""
+
+    def __init__(self, *args: Any, features: Features | None = None, **kwargs: Any) -> None:
+        # A module cannot be an attribute before ``nn.Module.__init__`` has run.
+        self._given_features = [features]
+        if features is not None:
+            if not callable(features):
+                raise ValueError(f"features ({features!r}) must be a function from observations to a tensor")
+            net_arch = kwargs.get("net_arch")
+            if not isinstance(net_arch, dict):
+                kwargs["net_arch"] = {"pi": [], "vf": [64, 64] if net_arch is None else net_arch}
+            elif net_arch.get("pi"):
+                raise ValueError(f"net_arch ({net_arch!r}) cannot have 'pi' layers: the policy is linear in features")
+            for name in ("bias", "share_features_extractor"):
+                if kwargs.get(name):
+                    raise ValueError(f"{name} (True) does not apply to a policy that reads only features")
+                kwargs[name] = False
+        super().__init__(*args, **kwargs)
+
+    @abstractmethod
+    def _feature_axes(self) -> dict[str, int]:
+        """The names and sizes of φ's axes between the batch and d."""
+
+    @abstractmethod
+    def _linear_head(self, n_features: int) -> nn.Module:
+        """The layer that holds θ."""
+
+    def _build_heads(self) -> None:
+        super()._build_heads()
+        given = self._given_features.pop()
+        self.features = copy.deepcopy(given).cpu().eval() if isinstance(given, nn.Module) else given
+        if given is not None:
+            self.features_extractor = self.pi_features_extractor = nn.Identity()  # type: ignore[assignment]
+            self.action_net = self._linear_head(self._count_features())
+            nn.init.zeros_(next(self.action_net.parameters()))
+
+    @th.no_grad()
+    def _count_features(self) -> int:
+        """SB3 builds a policy before it names the device, and φ may run only where the tensors that it uses are."""
+        # A batch size that cannot be mistaken for the number of actions.
+        probe = batch_space(self.observation_space, 3 if 2 in self._feature_axes().values() else 2)
+        probe.seed(0)
+        obs, errors = self.obs_to_tensor(probe.sample())[0], []
+        for device in _devices():
+            try:
+                return self._pi_features(map_parts(methodcaller("to", device), obs)).shape[-1]
+            except (RuntimeError, TypeError) as error:
+                errors.append(error)
+        raise errors[0]
+
+    def _pi_features(self, obs: PyTorchObs) -> th.Tensor:
+        if self.features is None:
+            return super()._pi_features(obs)
+
+        def shaped(part: Any, space: spaces.Space) -> th.Tensor:
+            # SB3's buffers give Discrete observations a second axis.
+            part = part.reshape(-1, *(space.shape or ()))
+            # As an index, torch takes uint8 for a mask, and refuses the other narrow integers.
+            return (
+                part.long()
+                if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) and not part.is_floating_point()
+                else part
+            )
+
+        space: Any = self.observation_space
+        batch = {key: shaped(obs[key], space[key]) for key in obs} if isinstance(obs, dict) else shaped(obs, space)
+        example = parts_of(batch)[0]
+        phi = th.as_tensor(self.features(batch), dtype=th.float32, device=example.device)
+        axes = {"batch": example.shape[0], **self._feature_axes()}
+        if phi.shape[:-1] != tuple(axes.values()):
+            raise ValueError(
+                f"features returned shape {tuple(phi.shape)}, but ({', '.join(axes)}, d) = "
+                f"({', '.join(map(str, axes.values()))}, d) is needed"
+            )
+        return phi
+
+    @property
+    def theta(self) -> th.Tensor:
+        """θ: (d,), or (action dimensions, d) for several. It shares the weights' memory, so ``copy_`` sets them."""
+        if self.features is None:
+            raise AttributeError("theta")
+        return next(self.action_net.parameters()).detach().squeeze(0)
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | ({} if self.features is None else {"features": self.features})
 
 
 @capture_safe
@@ -54,7 +151,7 @@ class SoftmaxPolicy(ScorePolicy):
 
 
 @capture_safe
-class GaussianPolicy(ScorePolicy):
+class GaussianPolicy(_LinearInFeatures):
     """a ~ N(μ(s), σ²), for Box actions. The env gets the sample clipped; log π is that of the sample itself.
 
     :param observation_space: Observation space
@@ -63,6 +160,8 @@ class GaussianPolicy(ScorePolicy):
     :param std: σ, or where it starts if it is learned; 1 by default
     :param learn_std: Whether log σ, one for each action dimension, is a part of θ
     :param log_std_init: SB3's way to give ``std``, as its logarithm
+    :param features: φ, from a batch of observations to a tensor (batch, d), which makes μ(s) = φ(s)ᵀθ with θ at zero.
+        It is called as ``LinearSoftmaxPolicy`` calls its own, and ``net_arch`` then shapes only the baseline
     :param kwargs: ``ScorePolicy``'s other arguments
     """
 
@@ -74,6 +173,7 @@ class GaussianPolicy(ScorePolicy):
         std: float | None = None,
         learn_std: bool = True,
         log_std_init: float | None = None,
+        features: Features | None = None,
         **kwargs: Any,
     ) -> None:
         if log_std_init is not None:
@@ -85,7 +185,13 @@ class GaussianPolicy(ScorePolicy):
         self.learn_std = learn_std
         require_number("std", self.initial_std, 0, above_low=True)
         require_choice("learn_std", learn_std, (True, False))
-        super().__init__(observation_space, action_space, lr_schedule, **kwargs)
+        super().__init__(observation_space, action_space, lr_schedule, features=features, **kwargs)
+
+    def _feature_axes(self) -> dict[str, int]:
+        return {}
+
+    def _linear_head(self, n_features: int) -> nn.Module:
+        return nn.Linear(n_features, self.log_std.numel(), bias=False)
 
     def _check_action_space(self, action_space: spaces.Space) -> None:
         if not isinstance(action_space, spaces.Box):
@@ -109,7 +215,7 @@ class GaussianPolicy(ScorePolicy):
         return super()._get_constructor_parameters() | {"std": self.initial_std, "learn_std": self.learn_std}
 
 
-class LinearSoftmaxPolicy(SoftmaxPolicy):
+class LinearSoftmaxPolicy(_LinearInFeatures, SoftmaxPolicy):
     """π(a|s) ∝ exp(φ(s,a)ᵀθ) on your own features, for Discrete actions. θ starts at zero.
 
     :param observation_space: Observation space
@@ -128,7 +234,7 @@ class LinearSoftmaxPolicy(SoftmaxPolicy):
         observation_space: spaces.Space,
         action_space: spaces.Space,
         lr_schedule: Schedule,
-        features: Callable[[Any], th.Tensor] | None = None,
+        features: Features | None = None,
         net_arch: list[int] | dict[str, list[int]] | None = None,
         **kwargs: Any,
     ) -> None:
@@ -137,55 +243,14 @@ class LinearSoftmaxPolicy(SoftmaxPolicy):
                 f"features ({features!r}) must be a function from observations to a tensor (batch, n_actions, d); "
                 "pass policy_kwargs=dict(features=phi)"
             )
-        if isinstance(net_arch, dict) and net_arch.get("pi"):
-            raise ValueError(f"net_arch ({net_arch!r}) cannot have 'pi' layers: the policy is linear in features")
-        for name in ("bias", "share_features_extractor"):
-            if kwargs.pop(name, False):
-                raise ValueError(f"{name} (True) does not apply to LinearSoftmaxPolicy, which reads only features")
-        if not isinstance(net_arch, dict):
-            net_arch = {"pi": [], "vf": [64, 64] if net_arch is None else net_arch}
-        # A module cannot be an attribute before ``nn.Module.__init__`` has run.
-        self._given_features = [features]
-        super().__init__(observation_space, action_space, lr_schedule, net_arch=net_arch, bias=False, **kwargs)
+        super().__init__(observation_space, action_space, lr_schedule, features=features, net_arch=net_arch, **kwargs)
 
     def _check_action_space(self, action_space: spaces.Space) -> None:
         if not isinstance(action_space, spaces.Discrete):
             raise ValueError(f"LinearSoftmaxPolicy needs Discrete actions, but the action space is {action_space}")
 
-    def _build_heads(self) -> None:
-        super()._build_heads()
-        self.features_extractor = self.pi_features_extractor = nn.Identity()  # type: ignore[assignment]
-        given = self._given_features.pop()
-        self.features = copy.deepcopy(given).cpu().eval() if isinstance(given, nn.Module) else given
-        # A batch size that cannot be mistaken for the number of actions.
-        probe = batch_space(self.observation_space, 3 if self.action_space.n == 2 else 2)
-        probe.seed(0)
-        with th.no_grad():
-            n_features = self._pi_features(self.obs_to_tensor(probe.sample())[0]).shape[2]
-        theta = nn.Linear(n_features, 1, bias=False)
-        nn.init.zeros_(theta.weight)
-        self.action_net = nn.Sequential(theta, nn.Flatten())
+    def _feature_axes(self) -> dict[str, int]:
+        return {"n_actions": int(self.action_space.n)}
 
-    @property
-    def theta(self) -> th.Tensor:
-        """θ, (d,). It shares the weights' memory, so ``policy.theta.copy_(...)`` sets them."""
-        return next(self.action_net.parameters()).detach()[0]
-
-    def _pi_features(self, obs: PyTorchObs) -> th.Tensor:
-        def shaped(part: Any, space: spaces.Space) -> th.Tensor:
-            # SB3's buffers give Discrete observations a second axis.
-            return part.reshape(-1, *(space.shape or ()))
-
-        space: Any = self.observation_space
-        batch = {key: shaped(obs[key], space[key]) for key in obs} if isinstance(obs, dict) else shaped(obs, space)
-        example = tree_leaves(batch)[0]
-        phi = th.as_tensor(self.features(batch), dtype=th.float32, device=example.device)
-        if phi.dim() != 3 or phi.shape[:2] != (len(example), self.action_space.n):
-            raise ValueError(
-                f"features returned shape {tuple(phi.shape)}, but (batch, n_actions, d) = "
-                f"({len(example)}, {self.action_space.n}, d) is needed"
-            )
-        return phi
-
-    def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | {"features": self.features}
+    def _linear_head(self, n_features: int) -> nn.Module:
+        return nn.Sequential(nn.Linear(n_features, 1, bias=False), nn.Flatten())

@@ -116,7 +116,7 @@ class REINFORCE(ReinforceConfiguration):
         self.accelerate = accelerate
 
         self._defaults_used = {}
-        self._policy_defaults = {}
+        self._policy_defaults = None
         self._means = defaultdict(RunningMean)
 
         if _init_setup_model:

@@ -9,9 +9,8 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
-from sb3_ext.observations import Observation
+from sb3_ext.observations import Observation, parts_of
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer
 from sb3_ext.policy_gradient.score_policy import acts_as_built
 from sb3_ext.policy_gradient.scores import squared_gradient_norms
@@ -44,7 +43,7 @@ class Rollout:
     @th.no_grad()
     def values(self, observations: Observation) -> np.ndarray:
         """The value network's outputs for a batch of observations, (batch,)."""
-        pieces = self._pieces(len(tree_leaves(observations)[0]))
+        pieces = self._pieces(len(parts_of(observations)[0]))
         values = [self.policy.predict_values(self.buffer.tensors(observations, rows)) for rows in pieces]
         return th.cat(values).flatten().cpu().numpy()
 
@@ -78,8 +77,10 @@ class Rollout:
         self.policy.optimizer.zero_grad(set_to_none=True)
         for rows in self._pieces(n_rows):
             loss(rows).backward()
+        # SB3's policies keep their last distribution, whose graph would make them impossible to copy.
+        vars(self.policy.action_dist)["distribution"] = None
         parameters = [p for group in self.policy.optimizer.param_groups for p in group["params"] if p.grad is not None]
-        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters], foreach=True)
+        norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
         size = norm.item()
         if not math.isfinite(size):
             raise ValueError(f"The gradient's norm is {size}; lower learning_rate, or scale rewards with VecNormalize")

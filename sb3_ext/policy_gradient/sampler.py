@@ -12,7 +12,7 @@ from stable_baselines3.common.vec_env import VecEnv
 from sb3_ext.acceleration import Plan, Structure, capture_obstacle, has_hooks, make_plan
 from sb3_ext.acceleration.start_up import StartUp
 from sb3_ext.acting import Actor
-from sb3_ext.observations import Observation, single_precision
+from sb3_ext.observations import Observation, in_dtype_of, single_precision
 from sb3_ext.policy_gradient.score_policy import acts_as_built
 from sb3_ext.policy_gradient.scores import actor_parameters
 
@@ -86,6 +86,6 @@ class ActionSampler:
         noise, masks = self._other_inputs(rng)
         actions = self._actor(obs, noise, masks)
         if self._box is None:
-            return actions, actions, masks
+            return actions, in_dtype_of(self._env.action_space, actions), masks
         actions = actions.reshape(self._shape)
         return actions, np.minimum(np.maximum(actions, self._box.low), self._box.high), masks

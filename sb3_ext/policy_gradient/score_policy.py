@@ -15,14 +15,26 @@ from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map
 
 from sb3_ext.acceleration import overrides
 from sb3_ext.arguments import require_choice
-from sb3_ext.observations import Observation, single_precision
+from sb3_ext.nn.encoders import default_encoder
+from sb3_ext.observations import Observation, in_dtype_of, map_parts, parts_of, single_precision, widened
 from sb3_ext.persistence import atomic_write
 from sb3_ext.policy_gradient.scores import actor_parameters, group_gradients
 from sb3_ext.policy_gradient.value_head import ValueHead
+
+
+def _encoder_for(space: spaces.Space, channel_axis: Any, normalize_images: bool) -> type[BaseFeaturesExtractor]:
+    """Convolutions where SB3 would use them, or where the user has named a channel axis."""
+    if not isinstance(space, spaces.Dict):
+        is_read_as_image = is_image_space(space) or channel_axis is not None
+        return default_encoder(NatureCNN, space, channel_axis) if is_read_as_image else FlattenExtractor
+    if channel_axis is None:
+        space = spaces.Dict(
+            {k: v for k, v in space.items() if is_image_space(v, normalized_image=not normalize_images)}
+        )
+    return default_encoder(CombinedExtractor, space, channel_axis)
 
 
 class ScorePolicy(ActorCriticPolicy):
@@ -36,7 +48,7 @@ class ScorePolicy(ActorCriticPolicy):
     :param ortho_init: Whether to use orthogonal initialization
     :param use_sde: SB3's algorithms pass it; it must be false
     :param features_extractor_class: By default ``CombinedExtractor`` for Dict observations, ``NatureCNN`` for
-        images and ``FlattenExtractor`` otherwise
+        images and ``FlattenExtractor`` otherwise; images too small for ``NatureCNN`` get a ``GridCNN``
     :param features_extractor_kwargs: Keyword arguments of the features extractor
     :param share_features_extractor: Whether the policy and the baseline share it. Unlike in SB3 they do not by
         default, so that fitting the baseline never moves the policy
@@ -67,18 +79,18 @@ class ScorePolicy(ActorCriticPolicy):
         require_choice("bias", bias, (True, False))
         if use_sde:
             raise ValueError(f"use_sde (True) is not supported by {type(self).__name__}; use SB3's own policies for it")
-        if features_extractor_class is None and isinstance(observation_space, spaces.Dict):
-            features_extractor_class = CombinedExtractor
+        if features_extractor_class is None:
+            axis = (features_extractor_kwargs or {}).get("channel_axis")
+            features_extractor_class = _encoder_for(observation_space, axis, normalize_images)
         self.bias = bias
         super().__init__(
-            observation_space,
+            widened(observation_space),
             action_space,
             lr_schedule,
             net_arch=net_arch,
             activation_fn=activation_fn,
             ortho_init=ortho_init,
-            features_extractor_class=features_extractor_class
-            or (NatureCNN if is_image_space(observation_space) else FlattenExtractor),
+            features_extractor_class=features_extractor_class,
             features_extractor_kwargs=copy.copy(features_extractor_kwargs),
             share_features_extractor=share_features_extractor,
             normalize_images=normalize_images,
@@ -198,12 +210,13 @@ class ScorePolicy(ActorCriticPolicy):
         :return: The actions, clipped to a Box, and ``state``
         """
         if action_masks is None:
-            return super().predict(observation, state, episode_start, deterministic)
+            actions, state = super().predict(observation, state, episode_start, deterministic)
+            return in_dtype_of(self.action_space, actions), state
         self.set_training_mode(False)
         obs, vectorized = self.obs_to_tensor(observation)
         with th.no_grad():
             actions = self.get_distribution(obs, np.asarray(action_masks)).get_actions(deterministic).cpu().numpy()
-        return (actions if vectorized else actions.squeeze(axis=0)), state
+        return in_dtype_of(self.action_space, actions if vectorized else actions.squeeze(axis=0)), state
 
     def obs_to_tensor(self, observation: Observation) -> tuple[PyTorchObs, bool]:
         """As in SB3, but without float64, which Apple's MPS lacks.
@@ -227,8 +240,8 @@ class ScorePolicy(ActorCriticPolicy):
         :param action_masks: As in ``predict``
         :return: ([batch,] size of θ), with ``actor_parameters()`` flattened side by side
         """
-        batch, vectorized = self.obs_to_tensor(tree_map(_to_array, obs) if isinstance(obs, dict) else _to_array(obs))
-        n = len(tree_leaves(batch)[0])
+        batch, vectorized = self.obs_to_tensor(map_parts(_to_array, obs))
+        n = len(parts_of(batch)[0])
         taken = th.tensor(single_precision(_to_array(actions)), device=self.device)
         if taken.numel() != n * math.prod(self.action_space.shape or ()):
             raise ValueError(f"actions has shape {tuple(taken.shape)}; give one action for each of {n} observations")
@@ -236,7 +249,7 @@ class ScorePolicy(ActorCriticPolicy):
 
         def log_probs(rows: slice) -> th.Tensor:
             arguments = () if masks is None else (masks[rows],)
-            distribution = self.get_distribution(tree_map(lambda part: part[rows], batch), *arguments)
+            distribution = self.get_distribution(map_parts(lambda part: part[rows], batch), *arguments)
             return distribution.log_prob(taken.reshape(n, -1)[rows])
 
         was_training = self.training
@@ -248,6 +261,11 @@ class ScorePolicy(ActorCriticPolicy):
         finally:
             self.set_training_mode(was_training)
         return scores if vectorized else scores[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        # The last distribution may hold a graph, which can be neither copied nor pickled.
+        vars(self.action_dist)["distribution"] = None
+        return super().__getstate__()
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         data = super()._get_constructor_parameters()

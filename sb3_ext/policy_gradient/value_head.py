@@ -30,6 +30,7 @@ class ValueHead(nn.Linear):
     def rescale(self, returns: np.ndarray, values: np.ndarray) -> float:
         """Set and return the scale at which neither targets nor predictions exceed 1 in RMS. B(s) does not change."""
         scale = max(*(float(np.sqrt(np.square(x, dtype=np.float64).mean())) for x in (returns, values)), 1e-8)
-        th._foreach_mul_([self.weight, self.bias], self.scale / scale)
+        for parameter in (self.weight, self.bias):
+            parameter.mul_(self.scale / scale)
         self.scale.fill_(scale)
         return scale

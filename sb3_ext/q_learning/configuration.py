@@ -10,10 +10,13 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
 
 from sb3_ext.arguments import require_choice, require_number
+from sb3_ext.nn.channels import shortest_end
+from sb3_ext.nn.encoders import with_channel_axis
 from sb3_ext.off_policy import ReplayAlgorithm
-from sb3_ext.q_learning.defaults import defaults_for, network_defaults, policy_defaults
+from sb3_ext.q_learning.defaults import defaults_for, network_defaults
 from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.policies import adapt_policy
+from sb3_ext.q_learning.policy_choice import policy_defaults
 from sb3_ext.replay.stock import PLAIN_BUFFERS
 
 _PARENT_ARGUMENTS = frozenset(inspect.signature(DQN.__init__).parameters)
@@ -79,7 +82,7 @@ class QLearningConfiguration(ReplayAlgorithm):
         policy_class = adapt_policy(self.policy_class, self.policy_aliases)
         if self._policy_defaults is None:
             is_cnn = issubclass(policy_class, self.policy_aliases["CnnPolicy"].__bases__[-1])
-            self._policy_defaults = policy_defaults(self.observation_space, is_cnn, self.policy_kwargs)
+            self._policy_defaults = policy_defaults(self.observation_space, policy_class, self.policy_kwargs)
             # A policy class of the user's may choose the network in its constructor.
             if policy_class in self.policy_aliases.values() and not is_cnn:
                 has_quantiles = "n_quantiles" in HEADS[self.head].arguments
@@ -88,6 +91,9 @@ class QLearningConfiguration(ReplayAlgorithm):
             if "optimizer_class" not in self.policy_kwargs:
                 given = self.policy_kwargs.get("optimizer_kwargs") or {}
                 self._policy_defaults["optimizer_kwargs"] = self._default_optimizer_kwargs() | given
+        self._policy_defaults = with_channel_axis(
+            self._policy_defaults, self.observation_space, self.policy_kwargs, shortest_end
+        )
         with self._temporarily(policy_class=policy_class, policy_kwargs=self._policy_arguments()):
             super()._setup_model()
 

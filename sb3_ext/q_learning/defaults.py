@@ -3,10 +3,8 @@
 from typing import Any
 
 from gymnasium import spaces
-from stable_baselines3.common.torch_layers import NatureCNN
 
-from sb3_ext.nn.encoders import CombinedGridExtractor, GridCNN, is_small_image
-from sb3_ext.observations import has_images, is_image
+from sb3_ext.observations import has_images
 from sb3_ext.off_policy.schedule import PerCallSchedule
 
 VECTORS: dict[str, Any] = {
@@ -56,19 +54,3 @@ def network_defaults(space: spaces.Space, has_quantiles: bool, policy_kwargs: di
         return {}
     quantiles = {"n_quantiles": policy_kwargs.get("n_quantiles", 32)} if has_quantiles else {}
     return {"net_arch": [128, 128], **quantiles}
-
-
-def policy_defaults(space: spaces.Space, is_cnn_policy: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Entries for ``policy_kwargs`` where our encoders differ from SB3's."""
-    defaults: dict[str, Any] = {}
-    if is_cnn_policy and "features_extractor_class" not in policy_kwargs:
-        if not is_image(space):
-            raise ValueError(f'"CnnPolicy" needs images, but the observations are {space}; use "MlpPolicy"')
-        if is_small_image(space):
-            defaults["features_extractor_class"] = GridCNN
-    if isinstance(space, spaces.Dict) and any(map(is_small_image, space.spaces.values())):
-        defaults["features_extractor_class"] = CombinedGridExtractor
-    encoder = (defaults | policy_kwargs).get("features_extractor_class", NatureCNN)
-    if hasattr(encoder, "default_net_arch"):
-        defaults["net_arch"] = encoder.default_net_arch
-    return {name: value for name, value in defaults.items() if name not in policy_kwargs}

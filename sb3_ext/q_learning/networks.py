@@ -1,5 +1,7 @@
 """The network of every Q-learning agent: encoder, hidden layers, dueling combination and head."""
 
+from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 from typing import Any, ClassVar
@@ -19,11 +21,25 @@ from sb3_ext.q_learning.heads import HEADS
 from sb3_ext.q_learning.targets import greedy_actions
 
 
+@dataclass
+class _Pass:
+    """A call of a network. SB3's ``forward(obs)`` has no place for the other inputs, nor for a whole distribution."""
+
+    network: nn.Module
+    noise: Tensor | None = None
+    fractions: Tensor | None = None
+    outputs: Tensor | None = None
+
+
+_PASS: ContextVar[_Pass | None] = ContextVar("pass", default=None)
+
+
 @capture_safe
 class ActionValueNetwork(BasePolicy):
     """With a scalar head and no switches, this has the weights, under the same names, of SB3's ``QNetwork``.
 
     Both dueling streams come from the last layer: its first "action" is the value, the rest are the advantages.
+    If the network has hooks, or its ``forward`` is overridden, every pass goes through ``self(obs)``.
 
     :param head: a key of ``HEADS``
     :param head_kwargs: the head's constructor arguments
@@ -80,8 +96,7 @@ class ActionValueNetwork(BasePolicy):
         self.add_module(self.body_name, body)
         #: How many standard normal numbers one noisy pass takes.
         self.noise_size = self._trunk_noise_size + sum(body.noise_sizes)
-        #: Whether every module is known to be plain tensor code.
-        self.stateless = not mode_matters(self)
+        self._is_tensor_code = not mode_matters(self)
         # Convolutions are quicker on channels-last images. A user's encoder might call view(), which they break.
         self._channels_last = len(observation_space.shape or ()) == 3 and is_listed(self)
 
@@ -89,6 +104,33 @@ class ActionValueNetwork(BasePolicy):
     def device(self) -> th.device:
         body: Any = self._modules[self.body_name]
         return body._modules["0"].weight.device
+
+    @property
+    def stateless(self) -> bool:
+        """Whether every module is known to be plain tensor code."""
+        return self._is_tensor_code and not self._is_intercepted()
+
+    def _is_intercepted(self) -> bool:
+        """Whether user code sits around ``forward``. torch has no public way to ask for a module's hooks."""
+        hooks = self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
+        return bool(hooks) or "forward" in self.__dict__ or type(self).forward not in _OWN_FORWARDS
+
+    def _open_pass(self) -> _Pass | None:
+        current = _PASS.get()
+        return current if current is not None and current.network is self else None
+
+    def _run(self, current: _Pass, *args: Any, **kwargs: Any) -> Any:
+        token = _PASS.set(current)
+        try:
+            return super().__call__(*args, **kwargs)
+        finally:
+            _PASS.reset(token)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not self._is_intercepted():
+            return super().__call__(*args, **kwargs)
+        # User code inside the call may ask for ``outputs``, which must not call it again.
+        return self._run(self._open_pass() or _Pass(self), *args, **kwargs)
 
     def _features(self, obs: PyTorchObs) -> Tensor:
         if self._channels_last and obs.dtype == th.uint8:  # type: ignore[union-attr]
@@ -123,6 +165,38 @@ class ActionValueNetwork(BasePolicy):
         :param noise: (noise_size,) standard normal numbers, or None for no noise
         :param fractions: (batch, n) quantile levels, for a head that takes them; its own by default
         """
+        if not self._is_intercepted():
+            return self._own_outputs(obs, noise, fractions)
+        if self._open_pass():
+            return self._outputs_in_pass(obs)
+        current = _Pass(self, noise, fractions)
+        result = self._run(current, obs)
+        if not isinstance(result, Tensor) or result.shape[-1] != self.action_space.n:
+            raise ValueError(f"{self.body_name}'s forward and hooks must give a tensor whose last axis is the actions")
+        return self._as_outputs(result, current.outputs)
+
+    def _outputs_in_pass(self, obs: PyTorchObs) -> Tensor:
+        current = self._open_pass() or _Pass(self)
+        current.outputs = self._own_outputs(obs, current.noise, current.fractions)
+        return current.outputs
+
+    def _as_outputs(self, result: Tensor, own: Tensor | None) -> Tensor:
+        """The outputs that agree with what the user's code made of ``forward``'s result."""
+        if not self.head.is_distributional and self._is_linear:
+            return result.unsqueeze(2)
+        if own is not None:
+            means = self.head.distribution(own).mean()
+            if self._is_linear:
+                return own + (result - means).unsqueeze(2)
+            # An export has no values to compare, and follows a pass that had.
+            if th.compiler.is_exporting() or th.allclose(result, means, rtol=0, atol=0, equal_nan=True):
+                return own
+        raise ValueError(
+            f"A hook on {self.body_name}, or its forward, replaces the Q-values, but head={self.head_name!r} learns a "
+            'distribution that they do not determine; use head="scalar", or change the features extractor instead'
+        )
+
+    def _own_outputs(self, obs: PyTorchObs, noise: Tensor | None, fractions: Tensor | None) -> Tensor:
         streams = self._streams(obs, noise, fractions)
         return (
             dueling_combination(*streams.split_with_sizes([1, streams.shape[1] - 1], dim=1))
@@ -132,7 +206,7 @@ class ActionValueNetwork(BasePolicy):
 
     def scores(self, obs: PyTorchObs, noise: Tensor | None = None, cvar_alpha: float = 1.0) -> Tensor:
         """Each action's CVaR, (batch, actions), give or take a constant for each observation."""
-        if self.dueling and cvar_alpha == 1 and self._is_linear:
+        if self.dueling and cvar_alpha == 1 and self._is_linear and not self._is_intercepted():
             return Distribution(self._streams(obs, noise, None)).mean()[:, 1:]
         return self.distribution(obs, noise).cvar(cvar_alpha)
 
@@ -141,8 +215,8 @@ class ActionValueNetwork(BasePolicy):
         return self.head.distribution(self.outputs(obs, noise))
 
     def forward(self, obs: PyTorchObs) -> Tensor:
-        """Q-values, (batch, actions), without noise."""
-        return self.distribution(obs).mean()
+        """Q-values, (batch, actions). They have noise only in a pass that the agent makes with noise."""
+        return self.head.distribution(self._outputs_in_pass(obs)).mean()
 
     def act(
         self, obs: PyTorchObs, noise: Tensor | None = None, masks: Tensor | None = None, cvar_alpha: float = 1.0
@@ -172,5 +246,11 @@ class QuantileNetwork(ActionValueNetwork):
     body_name = "quantile_net"
 
     def forward(self, obs: PyTorchObs) -> Tensor:
-        """Quantiles, (batch, n_quantiles, actions), without noise."""
-        return self.outputs(obs).transpose(1, 2)
+        """Quantiles, (batch, n_quantiles, actions)."""
+        return self._outputs_in_pass(obs).transpose(1, 2)
+
+    def _as_outputs(self, result: Tensor, own: Tensor | None) -> Tensor:
+        return result.transpose(1, 2)
+
+
+_OWN_FORWARDS = (ActionValueNetwork.forward, QuantileNetwork.forward)

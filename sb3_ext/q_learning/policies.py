@@ -12,7 +12,7 @@ from stable_baselines3.dqn import policies as sb3
 
 from sb3_ext.acceleration import no_autograd
 from sb3_ext.acting import as_masks
-from sb3_ext.observations import single_precision
+from sb3_ext.observations import in_dtype_of, parts_of, single_precision, widened
 from sb3_ext.persistence.files import atomic_write
 from sb3_ext.q_learning.heads import check_cvar_alpha
 from sb3_ext.q_learning.networks import ActionValueNetwork, QuantileNetwork
@@ -51,12 +51,13 @@ class ActionValuePolicy(BasePolicy):
             "noisy_std": noisy_std,
             "mixed_precision": mixed_precision,
         }
-        super().__init__(observation_space, action_space, lr_schedule, *args, **kwargs)
+        super().__init__(widened(observation_space), action_space, lr_schedule, *args, **kwargs)
 
     def _make_network(self) -> Any:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self.switches
         if "n_quantiles" in arguments:
-            arguments["head_kwargs"] = {"n_quantiles": arguments.pop("n_quantiles")}
+            arguments["head_kwargs"] = {"n_quantiles": arguments.pop("n_quantiles")} | (arguments["head_kwargs"] or {})
+            self.n_quantiles = arguments["head_kwargs"]["n_quantiles"]
         network, device = self.network_class(**arguments), self.device
         return network if network.device == device else network.to(device)
 
@@ -99,14 +100,14 @@ class ActionValuePolicy(BasePolicy):
         if cvar_alpha is not None:
             check_cvar_alpha(cvar_alpha, online.head_name)
         if action_masks is not None:
-            n_rows = len(next(iter(obs.values())) if isinstance(obs, dict) else obs)
+            n_rows = len(parts_of(obs)[0])
             masks = th.tensor(as_masks(action_masks, n_rows, int(self.action_space.n)), device=self.device)
         with no_autograd(online.stateless):
             if masks is None and cvar_alpha is None:
                 actions = self._predict(obs, deterministic)
             else:
                 actions = online.act(obs, online.draw_noise(deterministic), masks, cvar_alpha or self.cvar_alpha)
-        result = actions.cpu().numpy()
+        result = in_dtype_of(self.action_space, actions.cpu().numpy())
         return (result if vectorized else result.squeeze(axis=0)), state
 
     def exported_outputs(self, obs: PyTorchObs) -> dict[str, th.Tensor]:

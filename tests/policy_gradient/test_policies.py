@@ -1,16 +1,21 @@
+import copy
 import itertools
+import pickle
 
 import numpy as np
 import pytest
 import torch as th
 from gymnasium import spaces
+from gymnasium.wrappers import TransformAction
 from stable_baselines3 import A2C, PPO
+from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.policy_gradient import REINFORCE, GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy
+from sb3_ext.policy_gradient import REINFORCE, GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy, policies
 from tests.policy_gradient.envs import AnySpaces, Calls, Fork, arms, weights
 
 VECTORS = spaces.Box(-1, 1, (3,))
 IMAGES = spaces.Box(0, 255, (36, 36, 1), np.uint8)
+GRIDS = spaces.Box(0, 255, (7, 7, 3), np.uint8)
 DISCRETE = [spaces.Discrete(3, start=-5), spaces.MultiDiscrete([2, 3], start=[4, -1]), spaces.MultiBinary(2)]
 ACTION_SPACES = [*DISCRETE, spaces.Box(-0.5, 0.5, (2, 2))]
 
@@ -39,6 +44,9 @@ def test_the_alias_suits_the_action_space_and_the_policy_survives_a_save(space, 
         ("MlpPolicy", IMAGES, "FlattenExtractor"),
         ("CnnPolicy", IMAGES, "NatureCNN"),
         (SoftmaxPolicy, IMAGES, "NatureCNN"),
+        ("CnnPolicy", GRIDS, "GridCNN"),
+        (SoftmaxPolicy, GRIDS, "GridCNN"),
+        ("MultiInputPolicy", spaces.Dict(grid=GRIDS, x=VECTORS), "CombinedGridExtractor"),
         ("MultiInputPolicy", spaces.Dict(reward=VECTORS, image=IMAGES, end=spaces.Discrete(2)), "CombinedExtractor"),
     ],
 )
@@ -160,3 +168,64 @@ BOX = spaces.Box(-1, 1, (1,))
 def test_bad_policy_settings_are_named(policy, space, settings, message):
     with pytest.raises(ValueError, match=message):
         REINFORCE(policy, AnySpaces(action_space=space), policy_kwargs=settings)
+
+
+@pytest.mark.parametrize("policy", ["MlpPolicy", ActorCriticPolicy])
+@pytest.mark.parametrize("space", [spaces.MultiDiscrete([2, 3]), BOX], ids=str)
+def test_a_trained_policy_can_be_copied_and_pickled_and_a_class_is_built_as_given(policy, space):
+    model = REINFORCE(policy, AnySpaces(action_space=space), n_episodes=2, seed=0).learn(1)
+    assert (type(model.policy) is ActorCriticPolicy) == (policy is ActorCriticPolicy)
+    obs = np.random.default_rng(0).normal(size=(20, 3)).astype(np.float32)
+    for twin in (copy.deepcopy(model.policy), pickle.loads(pickle.dumps(model.policy))):
+        np.testing.assert_array_equal(
+            twin.predict(obs, deterministic=True)[0], model.predict(obs, deterministic=True)[0]
+        )
+
+
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int16, np.uint16])
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda dtype: (spaces.Discrete(120, dtype=dtype), spaces.Discrete(100, start=20, dtype=dtype)),
+        lambda dtype: (spaces.MultiDiscrete([100] * 3, dtype), spaces.MultiDiscrete([100] * 3, dtype, start=[9, 0, 1])),
+        lambda dtype: (spaces.Box(0, 100, (3,), dtype), spaces.Box(0, 5, (2,), dtype)),
+    ],
+)
+def test_narrow_integers_train_and_give_the_envs_own_actions(make, dtype):
+    observations, actions = make(dtype)
+    env = AnySpaces(observations, actions)
+    # As in SB3, a Box's actions are floats whatever its dtype.
+    wrapped = (
+        TransformAction(env, lambda action: action.astype(dtype), actions) if isinstance(actions, spaces.Box) else env
+    )
+    model = REINFORCE("MlpPolicy", wrapped, n_episodes=3, policy_kwargs={"net_arch": [4]}, seed=0)
+    before = weights(model)
+    model.learn(1)
+    assert np.isfinite(weights(model)).all() and (weights(model) != before).any()
+    obs, action = observations.sample(), actions.sample()
+    assert th.equal(model.policy.score(obs, action), model.policy.score(obs, action.astype(np.int64)))
+    if not isinstance(actions, spaces.Box):
+        assert all(map(actions.contains, [*env.actions, model.predict(obs)[0]]))
+
+
+def test_features_may_use_a_tensor_on_another_device(monkeypatch):
+    monkeypatch.setattr(policies, "_devices", lambda: [th.device("cpu"), th.device("meta")])
+    signs = th.ones(2, 1, device="meta")
+    policy = LinearSoftmaxPolicy(VECTORS, spaces.Discrete(2), rate, features=lambda obs: obs[:, None] * signs)
+    assert policy.theta.tolist() == [0, 0, 0]
+
+
+def test_it_trains_on_features_that_use_a_tensor_on_its_device(device):
+    signs = th.tensor([[-1.0], [1.0]], device=device)
+    policy_kwargs = {"features": lambda obs: obs[:, None] * signs}
+    model = REINFORCE(LinearSoftmaxPolicy, "CartPole-v1", policy_kwargs=policy_kwargs, seed=0, device=device).learn(1)
+    assert model.policy.theta.all()
+
+
+def test_a_gaussian_on_features_has_the_textbook_score_and_saves(tmp_path):
+    policy_kwargs = {"features": lambda obs: th.tensor([1.0, 2]).expand(len(obs), 2), "std": 0.5, "learn_std": False}
+    model = REINFORCE("MlpPolicy", AnySpaces(action_space=BOX), policy_kwargs=policy_kwargs, seed=0, device="cpu")
+    model.policy.theta.copy_(th.tensor([0.5, 0.25]))
+    assert model.policy.score(np.zeros(3), [2.0]).tolist() == pytest.approx([4, 8])
+    model.learn(1).policy.save(tmp_path / "policy")
+    assert GaussianPolicy.load(tmp_path / "policy", "cpu").theta.tolist() == model.policy.theta.tolist() != [0.5, 0.25]
