@@ -2,9 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable
-from typing import Any
+from typing import Any, get_args
 
 import gymnasium as gym
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import GaussianPolicy, LinearSoftmaxPolicy
 from sb3_ext.arguments import require_choice, require_integer
@@ -32,11 +33,23 @@ def _require_known(names: Iterable[str], known: Collection[str], what: str) -> N
             raise UsageError(f"{name} is not {what}; {way_out}")
 
 
+def _require_no_text(config: dict[str, Any], function: Callable[..., Any]) -> None:
+    """Any text would pass for true, and would fail as a number only once it is used."""
+    for name, parameter in inspect.signature(function).parameters.items():
+        kinds = get_args(parameter.annotation) or (parameter.annotation,)
+        if isinstance(config.get(name), str) and all(kind in (bool, int, float, type(None)) for kind in kinds):
+            raise UsageError(f"{name} ({config[name]!r}) must be {'true or false' if bool in kinds else 'a number'}")
+
+
+def settings_of(algo: str) -> set[str]:
+    return _parameters(AGENTS[algo].__init__) | MANAGER_KEYS
+
+
 def check_keys(algo: str, config: dict[str, Any]) -> None:
     for name, flag in _FLAGS.items():
         if name in config:
             raise UsageError(f"{name} ({config[name]!r}) cannot be set in a config; use {flag}")
-    _require_known(config, _parameters(AGENTS[algo].__init__) - set(_FLAGS) | MANAGER_KEYS, f"a setting of {algo}")
+    _require_known(config, settings_of(algo) - set(_FLAGS), f"a setting of {algo}")
 
 
 def check_config(algo: str, env_id: str, config: dict[str, Any]) -> None:
@@ -47,6 +60,8 @@ def check_config(algo: str, env_id: str, config: dict[str, Any]) -> None:
         require_choice("atari_vec_env", config.get("atari_vec_env", False), (True, False))
     except ValueError as error:
         raise UsageError(error) from error
+    _require_no_text(config, AGENTS[algo].__init__)
+    _check_normalize(config.get("normalize", False))
     _check_policy(algo, config)
     if algo != "reinforce" and config.get("normalize") and "frame_stack" in config:
         raise UsageError(
@@ -60,6 +75,14 @@ def check_config(algo: str, env_id: str, config: dict[str, Any]) -> None:
         _check_frame_skip(env_id, config)
 
 
+def _check_normalize(value: Any) -> None:
+    if isinstance(value, dict):
+        _require_known(value, _parameters(VecNormalize.__init__) - {"venv"}, "an argument of normalize")
+        _require_no_text(value, VecNormalize.__init__)
+    elif value not in (True, False):
+        raise UsageError(f"normalize ({value!r}) must be true, false, or a mapping of VecNormalize's arguments")
+
+
 def _check_policy(algo: str, config: dict[str, Any]) -> None:
     policy, aliases = config.get("policy", "MlpPolicy"), AGENTS[algo].policy_aliases
     if not isinstance(policy, str) or "." in policy:
@@ -68,6 +91,8 @@ def _check_policy(algo: str, config: dict[str, Any]) -> None:
     classes = (GaussianPolicy, LinearSoftmaxPolicy) if algo == "reinforce" else (aliases[policy],)
     known = {name for cls in classes for base in cls.__mro__ for name in _parameters(base.__init__)}  # type: ignore[misc]
     _require_known(config.get("policy_kwargs") or (), known | {"n_quantiles"}, f"among the policy_kwargs of {algo}")
+    for base in (base for cls in classes for base in cls.__mro__):
+        _require_no_text(config.get("policy_kwargs") or {}, base.__init__)  # type: ignore[misc]
 
 
 def _check_atari_vec_env(config: dict[str, Any]) -> None:

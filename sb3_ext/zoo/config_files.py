@@ -4,12 +4,14 @@ import difflib
 import importlib
 import re
 import runpy
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
 import yaml
 
+from sb3_ext.zoo.config_spelling import require_clear
 from sb3_ext.zoo.errors import UsageError
 
 # Inside the package in a wheel, and at the top of a checkout.
@@ -18,19 +20,46 @@ SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "zoo_
 
 
 class _Loader(yaml.SafeLoader):
+    """Refuses what YAML would read in a way that its writer did not mean."""
+
+    def __init__(self, stream: bytes) -> None:
+        super().__init__(stream)
+        #: The top-level keys whose values have an anchor, and so may be there only to be referred to.
+        self.templates: set[str] = set()
+        self._key = ""
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        event: Any = self.peek_event()
+        if isinstance(index, yaml.ScalarNode):
+            self._key = index.value
+            if event.anchor and index.start_mark.column == 0 and not isinstance(event, yaml.AliasEvent):
+                self.templates.add(index.value)
+        if isinstance(event, yaml.ScalarEvent) and index is not None and not (event.style and event.tag is None):
+            try:
+                require_clear(self._key, event.value)
+            except UsageError as error:
+                raise UsageError(f"line {event.start_mark.line + 1}: {error}") from None
+        return super().compose_node(parent, index)
+
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
         node = super().compose_mapping_node(anchor)
         keys = [key.value for key, _ in node.value]
-        for index, (key, _) in enumerate(node.value):
+        for index, (key, value) in enumerate(node.value):
+            line = f"line {key.start_mark.line + 1}"
             if key.value != "<<" and key.value in keys[:index]:
-                raise yaml.YAMLError(f"line {key.start_mark.line + 1} repeats the key {key.value}; keep one of them")
+                raise UsageError(f"{line} repeats the key {key.value}; keep one of them")
+            if node.flow_style and value.value == "" and not value.style:
+                raise UsageError(f"{line} has {key.value} with no key or no value; write pairs as in {{gamma: 0.99}}")
         return node
 
 
-# To YAML 1.1, 1e-4 and 1.5e5 are text.
+# To YAML 1.1, 1e-4, -.5 and None are text.
 _Loader.add_implicit_resolver(
-    "tag:yaml.org,2002:float", re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)[eE][-+]?\d+$"), list("-+.0123456789")
+    "tag:yaml.org,2002:float",
+    re.compile(r"[-+]?((\d[\d_]*\.?[\d_]*|\.\d+)[eE][-+]?\d+|\.\d+)$"),
+    list("-+.0123456789"),
 )
+_Loader.add_implicit_resolver("tag:yaml.org,2002:null", re.compile("None$"), ["N"])
 
 
 def find_config(algo: str, name: str) -> str:
@@ -44,18 +73,22 @@ def find_config(algo: str, name: str) -> str:
     return name
 
 
-def _load(source: str) -> Any:
+def _load(source: str) -> tuple[Any, Collection[str]]:
+    """The entries, and the names of those that are templates."""
     suffix = Path(source).suffix.lower()
     if suffix in (".yml", ".yaml", ".py") and Path(source).is_file():
         if suffix == ".py":
-            return runpy.run_path(source).get("hyperparams")
+            return runpy.run_path(source).get("hyperparams"), ()
         try:
-            return yaml.load(Path(source).read_bytes(), _Loader)
-        except yaml.YAMLError as error:
+            loader = _Loader(Path(source).read_bytes())
+            return loader.get_single_data(), loader.templates
+        except UsageError as error:
+            raise UsageError(f"{source}, {error}") from None
+        except (yaml.YAMLError, ValueError) as error:
             raise UsageError(f"{source} is not valid YAML: {error}") from error
     if suffix not in (".yml", ".yaml", ".py") and all(part.isidentifier() for part in source.split(".")):
         try:
-            return getattr(importlib.import_module(source), "hyperparams", None)
+            return getattr(importlib.import_module(source), "hyperparams", None), ()
         except ModuleNotFoundError as error:
             if not f"{source}.".startswith(f"{error.name}."):
                 raise
@@ -68,11 +101,19 @@ def _resembles(key: str, env_id: str) -> bool:
     return (len(key) > 3 and key in env_id) or difflib.SequenceMatcher(None, key, env_id).ratio() >= 0.8
 
 
-def read_entry(source: str, env_id: str, is_atari: bool) -> tuple[str, dict[str, Any]]:
-    """The entry that applies to an env, and its key."""
-    entries = _load(source)
+def read_entry(source: str, env_id: str, is_atari: bool, settings: Collection[str] = ()) -> tuple[str, dict[str, Any]]:
+    """The entry that applies to an env, and its key.
+
+    :param settings: the names that belong inside an entry
+    """
+    entries, templates = _load(source)
     if not isinstance(entries, dict) or not entries:
         raise UsageError(f"{source} must map env ids to settings; in Python, as a dict named hyperparams")
+    for name, entry in entries.items():
+        if name not in templates and (name in settings or not isinstance(entry, dict | None)):
+            raise UsageError(f"{source} has {name} ({entry!r}) where an env's id belongs; indent it below its env")
+        if isinstance(entry, dict) and env_id in entry:
+            raise UsageError(f"{source} has {env_id} among the settings of {name}; remove its indent")
     fallback = "atari" if is_atari else "default"
     key = env_id if env_id in entries else fallback
     if key != env_id:

@@ -10,11 +10,12 @@ from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_ext
 import sb3_ext.nn
+from sb3_ext.zoo.config_spelling import COUNTS, read_scalar
 from sb3_ext.zoo.errors import UsageError
 
-# The names of arguments that count something, ours and those of envs, wrappers and callbacks.
-_COUNTS = re.compile(r"n_.*|.*_(size|steps|starts|interval|freq|frames|dim|stack|skip)|net_arch|pi|vf|width|noop_max")
-_EXPRESSIONS = re.compile(r"(policy|replay_buffer|monitor|env|optimizer|features_extractor)_kwargs|.*_class|.*_fn")
+_EXPRESSIONS = re.compile(
+    r"(policy|replay_buffer|monitor|env|optimizer|features_extractor)_kwargs|.*_class|.*_fn|normalize"
+)
 
 
 def with_integers(value: Any, name: object = "") -> Any:
@@ -23,21 +24,16 @@ def with_integers(value: Any, name: object = "") -> Any:
         return {key: with_integers(item, key) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(with_integers(item, name) for item in value)
-    if isinstance(value, float) and value.is_integer() and _COUNTS.fullmatch(str(name)):
+    if isinstance(value, float) and value.is_integer() and COUNTS.fullmatch(str(name)):
         return int(value)
-    return value
-
-
-def _unquoted(value: Any) -> Any:
-    if isinstance(value, str):
-        with suppress(ValueError):
-            return None if value == "None" else float(value)
     return value
 
 
 def with_numbers(config: dict[str, Any]) -> dict[str, Any]:
     """A copy that has numbers where they were meant, and can still be written as YAML."""
-    return with_integers({name: _unquoted(value) for name, value in config.items()})
+    return with_integers(
+        {name: read_scalar(name, value) if isinstance(value, str) else value for name, value in config.items()}
+    )
 
 
 def schedule(rate: Any) -> Any:
@@ -48,6 +44,11 @@ def schedule(rate: Any) -> Any:
     if not isinstance(rate, str):
         return rate
     kind, *texts = rate.split("_")
+    if any(text.isdigit() and text != "0" for text in texts[1:]):
+        raise UsageError(
+            f"learning_rate ({rate!r}) is unclear, since _ separates the start from the end; "
+            "write each without _, as in lin_5e-4 or lin_5e-4_1e-5"
+        )
     with suppress(ValueError):
         ends = [float(text) for text in texts]
         if kind == "lin" and len(ends) in (1, 2) and all(0 <= end < float("inf") for end in ends):

@@ -1,14 +1,26 @@
 """The flags of rl_zoo3's programs."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import SimpleNamespace
 from typing import Any
-from unittest.mock import patch
 
 from rl_zoo3.utils import StoreDict
 
-_WORDS = {"true": True, "false": False, "null": None}
+from sb3_ext.zoo.config_spelling import read_word, require_clear
+from sb3_ext.zoo.errors import UsageError
+
+
+@contextmanager
+def replaced(names: dict[str, Any], **values: Any) -> Iterator[None]:
+    """Give a module's names other values for a while. The zoo's programs take no arguments."""
+    before = {name: names[name] for name in values}
+    names.update(values)
+    try:
+        yield
+    finally:
+        names.update(before)
 
 
 class StoreTexts(StoreDict):
@@ -33,9 +45,14 @@ class StorePairs(StoreTexts):
     def value(self, parser: argparse.ArgumentParser, key: str, text: str) -> Any:
         evaluated = argparse.Namespace()
         try:
+            require_clear(key, text)
             StoreDict.__call__(self, parser, evaluated, [f"{key}:{text}"])
-        except (NameError, SyntaxError):
-            return _WORDS.get(text, text)
+        except (NameError, SyntaxError, AttributeError):
+            return read_word(text)
+        except UsageError as error:
+            parser.error(str(error))
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            parser.error(f"{key} ({text!r}) fails as a Python expression: {error}")
         return getattr(evaluated, self.dest)[key]
 
 
@@ -54,9 +71,8 @@ def parser_of(program: Callable[[], None], name: str, pairs: type[StoreTexts] = 
     :param name: for the usage line and the errors
     :param pairs: the action of the flags that take ``KEY:VALUE``
     """
-    stand_ins = {"argparse": SimpleNamespace(ArgumentParser=_Intercepted), "StoreDict": pairs}
     try:
-        with patch.dict(program.__globals__, stand_ins):
+        with replaced(program.__globals__, argparse=SimpleNamespace(ArgumentParser=_Intercepted), StoreDict=pairs):
             program()
     except _ParserBuilt as built:
         return argparse.ArgumentParser(name, parents=[built.args[0]], add_help=False)

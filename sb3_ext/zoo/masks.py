@@ -1,54 +1,77 @@
 """Our agents train with an env's action masks, so the zoo must score and play them with those masks too."""
 
+from collections.abc import Callable
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
 from rl_zoo3.callbacks import TrialEvalCallback
-from sb3_contrib.common.maskable.callbacks import MaskableEvalCallback
 from sb3_contrib.common.maskable.utils import get_action_masks, is_masking_supported
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext.acting.masks import option_counts
 from sb3_ext.persistence import ResumableAlgorithm
-from sb3_ext.zoo.atari import create_test_env
 
 
-def takes_masks(model: BaseAlgorithm, env: VecEnv) -> bool:
-    return isinstance(model, ResumableAlgorithm) and bool(option_counts(env.action_space)) and is_masking_supported(env)
+class RemembersMask(gym.Wrapper):
+    """Keeps the latest ``info["action_mask"]``, since evaluation loops pass no infos to ``predict``."""
+
+    last_action_mask: Any = None
+
+    def reset(self, **kwargs: Any) -> Any:
+        observation, info = self.env.reset(**kwargs)
+        self.last_action_mask = info.get("action_mask")
+        return observation, info
+
+    def step(self, action: Any) -> Any:
+        result = self.env.step(action)
+        self.last_action_mask = result[-1].get("action_mask")
+        return result
 
 
-class Evaluation(MaskableEvalCallback):
-    """SB3's ``EvalCallback``, or sb3-contrib's where there are masks to obey."""
+def remembering_masks(wrap: Callable[[gym.Env], gym.Env] | None, env: gym.Env) -> gym.Env:
+    return RemembersMask(wrap(env) if wrap else env)
 
-    def _init_callback(self) -> None:
-        super()._init_callback()
-        self.use_masking = takes_masks(self.model, self.eval_env)
 
-    def _on_step(self) -> bool:
-        return super()._on_step() if self.use_masking else EvalCallback._on_step(self)
+def _info_masks(env: VecEnv) -> np.ndarray | None:
+    """A state whose info has no mask allows every action."""
+    masks = env.get_attr("last_action_mask")
+    given = next((mask for mask in masks if mask is not None), None)
+    if given is None:
+        return None
+    # Gymnasium's mask for a MultiDiscrete space is a tuple, with an array for each choice.
+    return np.array([np.hstack(given if mask is None else mask).astype(bool) | (mask is None) for mask in masks])
+
+
+class _Obedient:
+    """A model whose ``predict`` is given the masks of the states that an env is in."""
+
+    def __init__(self, model: Any, env: VecEnv, masks: Callable[[VecEnv], np.ndarray | None]) -> None:
+        self._model, self._env, self._masks = model, env, masks
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._model, name)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        return self._model.predict(*args, action_masks=self._masks(self._env), **kwargs)
+
+
+def obeying_masks(model: BaseAlgorithm, env: VecEnv) -> Any:
+    """The model to play in ``env``. ``action_masks()`` comes before the masks in infos."""
+    if isinstance(model, ResumableAlgorithm) and not isinstance(env.action_space, spaces.Box):
+        if is_masking_supported(env):
+            return _Obedient(model, env, get_action_masks)
+        if env.has_attr("last_action_mask"):
+            return _Obedient(model, env, _info_masks)
+    return model
+
+
+class Evaluation(EvalCallback):
+    def init_callback(self, model: BaseAlgorithm) -> None:
+        super().init_callback(obeying_masks(model, self.eval_env))
 
 
 class TrialEvaluation(TrialEvalCallback, Evaluation):
     """The same for ``-optimize``."""
-
-
-class Player:
-    """Stands in for an agent's class in ``enjoy``, which makes an env, loads a model and calls its ``predict``."""
-
-    _env: VecEnv
-
-    def __init__(self, agent: type[ResumableAlgorithm]) -> None:
-        self._agent = agent
-
-    @classmethod
-    def create_env(cls, *args: Any, **kwargs: Any) -> VecEnv:
-        cls._env = create_test_env(*args, **kwargs)
-        return cls._env
-
-    def load(self, *args: Any, **kwargs: Any) -> Any:
-        model: Any = self._agent.load(*args, **kwargs)
-        env, predict = self._env, model.predict
-        if takes_masks(model, env):
-            model.predict = lambda obs, **keywords: predict(obs, action_masks=get_action_masks(env), **keywords)
-        return model

@@ -1,14 +1,20 @@
 """``sb3-ext plot``: a table and learning curves from a sweep's folder."""
 
 import argparse
+import hashlib
+import io
 import math
 import sys
 from pathlib import Path
 
+from sb3_ext.persistence import atomic_write
 from sb3_ext.zoo.curves import learning_curves
 from sb3_ext.zoo.errors import UsageError, suggestion
 from sb3_ext.zoo.records import FILE_NAME, Record, read_records
 from sb3_ext.zoo.table import Results, markdown_table
+
+# The checksums of what was written in a folder, which tell our files from those that a user made or edited.
+_CHECKSUMS = ".sb3-ext-plot.sha256"
 
 
 def _threshold(text: str) -> tuple[str, float]:
@@ -65,6 +71,18 @@ def _terms(record: Record) -> str:
     return repr((sorted(record.arguments), record.hyperparameters, len(record.returns)))
 
 
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    checksums = folder / _CHECKSUMS
+    ours = set(checksums.read_text().split()) if checksums.exists() else set()
+    ours |= {hashlib.sha256(data).hexdigest() for data in files.values()}
+    for path in (folder / name for name in files):
+        if path.exists() and not (path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() in ours):
+            raise UsageError(f"{path} is not as this command left it; move it, or give another folder to -o")
+    for name, data in ({_CHECKSUMS: "\n".join(sorted(ours)).encode()} | files).items():
+        with atomic_write(folder / name) as file:
+            file.write(data)
+
+
 def plot(command_line: list[str]) -> None:
     options = _parser().parse_args(command_line)
     records = read_records(options.log_folder)
@@ -79,13 +97,14 @@ def plot(command_line: list[str]) -> None:
                 print(f"Warning: the seeds of {algo} on {env} ran with different flags or configs", file=sys.stderr)
 
     table = markdown_table(results, thresholds)
+    print(table, end="")
+    files = {"results.md": table.encode()}
+    for unit in ("steps", "seconds"):
+        learning_curves(results, unit).savefig(picture := io.BytesIO(), format="png", dpi=120)
+        files[f"{unit}.png"] = picture.getvalue()
     output = options.output or options.log_folder
     try:
-        output.mkdir(parents=True, exist_ok=True)
-        (output / "results.md").write_text(table, encoding="utf-8")
+        _write(output, files)
     except OSError as error:
         raise UsageError(f"-o ({output}) must be a folder that can be written to: {error}") from error
-    for unit in ("steps", "seconds"):
-        learning_curves(results, unit).savefig(output / f"{unit}.png", dpi=120)
-    print(table, end="")
     print(f"Wrote results.md, steps.png and seconds.png in {output}", file=sys.stderr)

@@ -16,8 +16,9 @@ from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.errors import UsageError
 from sb3_ext.zoo.flags import StoreTexts, parser_of
 from sb3_ext.zoo.manager import Manager
+from sb3_ext.zoo.progress import OUTPUT, last_checkpoint
 from sb3_ext.zoo.records import FILE_NAME, Record, described
-from sb3_ext.zoo.worker import OUTPUT, Run, occupied
+from sb3_ext.zoo.worker import Run, occupied
 
 _TUNING = (
     *("optimize_hyperparameters", "optimization_log_path", "n_trials", "max_total_trials", "no_optim_plots"),
@@ -121,14 +122,19 @@ def _terms(run: Run, final_episodes: int, release: str) -> dict[str, Any]:
 
 
 def require_same(run: Run, arguments: list[str], settings: dict[str, str], final_episodes: int) -> None:
-    """Refuse to take a finished run for one that is now asked for in other terms."""
-    record = Record.read(run.folder)
+    """Refuse to take a finished run, or to resume an interrupted one, that is now asked for in other terms."""
+    if (run.folder / FILE_NAME).exists():
+        state, record = "is finished", Record.read(run.folder)
+    elif progress := last_checkpoint(run.folder):
+        state, record, final_episodes = "has a checkpoint to resume from", progress.record, 0
+    else:
+        return
     differences = _differences(
         _by_flag(record.arguments) | record.hyperparameters | _terms(run, len(record.returns), record.version),
         _by_flag(arguments) | settings | _terms(run, final_episodes, version("sb3-ext")),
     )
     if differences:
         raise UsageError(
-            f"{run} is finished, but {'; '.join(differences)}. Ask for what it had, choose another folder with -f, "
+            f"{run} {state}, but {'; '.join(differences)}. Ask for what it had, choose another folder with -f, "
             f"or delete {run.folder} to have it redone"
         )

@@ -5,7 +5,7 @@ import io
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
-from unittest.mock import patch
+from pathlib import Path
 
 import rl_zoo3.enjoy
 import rl_zoo3.train
@@ -15,7 +15,7 @@ from sb3_ext.zoo import register
 from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.envs import import_packages, require_env
 from sb3_ext.zoo.errors import UsageError, require_extra
-from sb3_ext.zoo.flags import parser_of
+from sb3_ext.zoo.flags import parser_of, replaced
 from sb3_ext.zoo.manager import Manager
 
 
@@ -33,8 +33,8 @@ def train(arguments: list[str], manager: Callable[..., Manager] = Manager) -> No
         # The zoo would find out only when it writes its report, after the last trial.
         require_extra("-optimize", "zoo", "pandas")
     with (
-        patch.object(sys, "argv", ["sb3-ext train", *arguments]),
-        patch.object(rl_zoo3.train, "ExperimentManager", manager),
+        replaced(vars(sys), argv=["sb3-ext train", *arguments]),
+        replaced(vars(rl_zoo3.train), ExperimentManager=manager),
     ):
         rl_zoo3.train.train()
 
@@ -43,7 +43,9 @@ def enjoy(arguments: list[str]) -> None:
     options = _prepare(rl_zoo3.enjoy.enjoy, arguments)
     if options.algo in AGENTS:
         _require_model(options)
-    with patch.object(sys, "argv", ["sb3-ext enjoy", *arguments]):
+    if options.reward_log and (log := next(Path(options.reward_log).glob("[0-9]*.monitor.csv"), None)):
+        raise UsageError(f"--reward-log would overwrite {log}; choose another folder")
+    with replaced(vars(sys), argv=["sb3-ext enjoy", *arguments]):
         rl_zoo3.enjoy.enjoy()
 
 

@@ -13,7 +13,8 @@ from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.envs import register_minatar
 from sb3_ext.zoo.flags import StorePairs
 from sb3_ext.zoo.manager import Manager
-from sb3_ext.zoo.masks import Evaluation, Player, TrialEvaluation
+from sb3_ext.zoo.masks import Evaluation, TrialEvaluation
+from sb3_ext.zoo.player import Player
 
 
 def register_all() -> None:

@@ -8,16 +8,17 @@ from time import perf_counter
 from typing import Any
 
 from huggingface_sb3 import EnvironmentName
-from sb3_contrib.common.maskable.evaluation import evaluate_policy as evaluate_with_masks
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import EvalCallback, EventCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
 from sb3_ext.zoo.children import exit_with_launcher
+from sb3_ext.zoo.continuation import Checkpoints, SavedModel
 from sb3_ext.zoo.manager import Manager
-from sb3_ext.zoo.masks import takes_masks
+from sb3_ext.zoo.masks import obeying_masks
 from sb3_ext.zoo.programs import train
+from sb3_ext.zoo.progress import EVALUATION_STATE, Progress, last_checkpoint
 from sb3_ext.zoo.records import Record, described
 
 # The zoo gives its evaluation env the training seed. The final score is taken on other episodes.
@@ -60,6 +61,16 @@ class SweepManager(Manager):
         self.arguments, self.final_episodes = arguments, final_episodes
         self.save_path = str(run_folder(Path(self.log_folder), self.algo, self.env_name.gym_id, self.seed))
         self.params_path = f"{self.save_path}/{self.env_name}"
+        self.progress = last_checkpoint(Path(self.save_path))
+        if self.progress:
+            self.trained_agent, self.continue_training = str(self.progress.model), True
+            self.saved = SavedModel(self.trained_agent, self.env_name)
+
+    def create_log_folder(self) -> None:
+        Path(self.params_path).mkdir(parents=True, exist_ok=True)
+
+    def _completes_checkpoints(self) -> bool:
+        return True
 
     def read_hyperparameters(self) -> tuple[dict[str, Any], dict[str, Any]]:
         hyperparams, saved = super().read_hyperparameters()
@@ -74,10 +85,35 @@ class SweepManager(Manager):
             self.stopwatch = self.callbacks[-1] = Stopwatch(evaluation)
         else:
             self.stopwatch = Stopwatch()
+        if checkpoints := next((one for one in self.callbacks if isinstance(one, Checkpoints)), None):
+            # Last, so that a checkpoint's progress has the evaluation of the same step.
+            self.callbacks.remove(checkpoints)
+            self.callbacks.append(checkpoints)
+            checkpoints.before_model = self._note_progress
+        if self.progress:
+            self._take_up(self.progress)
+
+    def _note_progress(self, model: BaseAlgorithm) -> None:
+        evaluation = {name: getattr(self.stopwatch.callback, name) for name in EVALUATION_STATE if self.eval_freq > 0}
+        Progress(Path(self.save_path), self._record(model, self.stopwatch.seconds(), []), evaluation).write()
+
+    def _take_up(self, progress: Progress) -> None:
+        self.stopwatch.start -= progress.record.seconds
+        self.stopwatch.evaluations = progress.record.evaluations
+        if self.eval_freq > 0:
+            self.stopwatch.n_calls = progress.record.steps // self.n_envs
+            vars(self.stopwatch.callback).update(progress.evaluation, n_calls=self.stopwatch.n_calls)
+
+    def _record(self, model: BaseAlgorithm, seconds: float, returns: list[float]) -> Record:
+        terms = self.algo, self.env_name.gym_id, self.seed, self.arguments, self.settings
+        return Record(*terms, model.num_timesteps, seconds, self.stopwatch.evaluations, returns, version("sb3-ext"))
 
     def train(self, model: Any, n_steps: int, **kwargs: Any) -> None:
         try:
-            super().train(model, n_steps, **kwargs)
+            if self.progress and not self.is_ours:
+                model.learn(max(n_steps - model.num_timesteps, 0), reset_num_timesteps=False, **kwargs)
+            else:
+                super().train(model, n_steps, **kwargs)
         except KeyboardInterrupt:
             # The zoo would swallow this, and the run would be recorded as finished.
             raise SystemExit(130) from None
@@ -93,21 +129,11 @@ class SweepManager(Manager):
         if model.get_vec_normalize_env() is not None:
             assert model.env is not None
             sync_envs_normalization(model.env, env)
-        evaluate: Any = evaluate_with_masks if takes_masks(model, env) else evaluate_policy
-        returns, _ = evaluate(model, env, self.final_episodes, self.deterministic_eval, return_episode_rewards=True)
+        returns: Any = evaluate_policy(
+            obeying_masks(model, env), env, self.final_episodes, self.deterministic_eval, return_episode_rewards=True
+        )[0]
         env.close()
-        Record(
-            self.algo,
-            self.env_name.gym_id,
-            self.seed,
-            self.arguments,
-            self.settings,
-            model.num_timesteps,
-            self.seconds,
-            self.stopwatch.evaluations,
-            [float(value) for value in returns],
-            version("sb3-ext"),
-        ).write(Path(self.save_path))
+        self._record(model, self.seconds, [float(value) for value in returns]).write(Path(self.save_path))
 
 
 def main(command_line: list[str] | None = None) -> None:

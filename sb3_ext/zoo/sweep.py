@@ -76,9 +76,8 @@ def sweep(command_line: list[str]) -> int:
     pending = [run for run in runs if not is_finished(run)]
     for algo, env in itertools.product(options.algos, options.envs):
         group = [run for run in runs if (run.algo, run.env) == (algo, env)]
-        finished = [run for run in group if run not in pending]
-        settings = rehearse(algo, env, flags, build=finished != group)
-        for run in finished:
+        settings = rehearse(algo, env, flags, build=any(run in pending for run in group))
+        for run in group:
             require_same(run, arguments, settings, options.final_episodes)
     print(f"{len(runs) - len(pending)} of {len(runs)} runs are already finished", flush=True)
     if not pending:
@@ -88,7 +87,13 @@ def sweep(command_line: list[str]) -> int:
     orders = Orders([*own, *arguments], folder / f".sweep-{uuid.uuid4().hex}", Path.cwd())
     failures = _launch(pending, orders, options, flags.device)
     if failures:
-        print("", *dict.fromkeys(failures), "Repeat the command to redo what failed.", sep="\n\n", file=sys.stderr)
+        print(
+            "",
+            *dict.fromkeys(failures),
+            "Repeat the command to retry what failed.",
+            sep="\n\n",
+            file=sys.stderr,
+        )
     return int(bool(failures))
 
 

@@ -1,7 +1,6 @@
 """One of a sweep's workers: it takes runs from a queue, and gives each a process of its own."""
 
 import os
-import shutil
 import signal
 import socket
 import sys
@@ -14,9 +13,9 @@ from typing import Any, NamedTuple
 from filelock import FileLock, Timeout
 
 from sb3_ext.zoo.children import Children
+from sb3_ext.zoo.progress import OUTPUT, claim, is_foreign
 from sb3_ext.zoo.records import FILE_NAME, Record
 
-OUTPUT = "output.txt"
 _LINES_SHOWN = 15
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
@@ -57,9 +56,9 @@ def _command(run: Run, orders: Orders) -> list[str]:
 
 
 def occupied(run: Run) -> str | None:
-    """Why the run's folder must not be emptied: ``train`` numbers its own folders in the same way."""
-    if run.folder.exists() and any(run.folder.iterdir()) and not (run.folder / OUTPUT).exists():
-        return f"{run.folder} is where {run} goes, but no sweep made it; move it, or choose another -f"
+    """Why the run cannot have its folder: ``train`` numbers its own folders in the same way."""
+    if is_foreign(run.folder):
+        return f"{run.folder} is where {run} goes, but is not marked as a sweep's; move it, or choose another -f"
     return None
 
 
@@ -69,13 +68,11 @@ def _execute(run: Run, orders: Orders, variables: dict[str, str], children: Chil
         return "another sweep finished it meanwhile; repeat this one to check its settings"
     if reason := occupied(run):
         return reason
-    if run.folder.exists():
-        shutil.rmtree(run.folder)
-    run.folder.mkdir()
+    claim(run.folder)
     print(f"Started {run}", flush=True)
     path = run.folder / OUTPUT
     directory = orders.directory if orders.directory.is_dir() else None
-    with path.open("wb") as output:
+    with path.open("xb") as output:
         status = children.run(_command(run, orders), variables, stdout=output, stderr=output, cwd=directory)
     if (run.folder / FILE_NAME).exists():
         record = Record.read(run.folder)

@@ -1,6 +1,7 @@
 """Envs for ``--gym-packages tests.zoo.envs``."""
 
 import gymnasium as gym
+import numpy as np
 from gymnasium import spaces
 from gymnasium.envs.classic_control import CartPoleEnv
 
@@ -33,17 +34,31 @@ gym.register("Dicts-v0", lambda: Noise(spaces.Dict(x=spaces.Box(0, 1, (2,)))), m
 
 
 class Strict(CartPoleEnv):
-    """Allows one action at a time, and raises at the other."""
+    """Allows one action at a time, and raises at the other. Says which in its infos."""
 
-    allowed = 0
+    def __init__(self, lenient=False):
+        super().__init__()
+        self.lenient = lenient
+
+    def _with_mask(self, *result):
+        self.allowed = int(self.np_random.integers(2))
+        return *result[:-1], {"action_mask": np.eye(2, dtype=np.int8)[self.allowed]}
+
+    def reset(self, *, seed=None, options=None):
+        return self._with_mask(*super().reset(seed=seed, options=options))
+
+    def step(self, action):
+        assert action == self.allowed or self.lenient
+        return self._with_mask(*super().step(action))
+
+
+class StrictByMethod(Strict):
+    def _with_mask(self, *result):
+        return *super()._with_mask(*result)[:-1], {}
 
     def action_masks(self):
         return [self.allowed == 0, self.allowed == 1]
 
-    def step(self, action):
-        assert action == self.allowed
-        self.allowed = int(self.np_random.integers(2))
-        return super().step(action)
 
-
-gym.register("Masked-v0", Strict, max_episode_steps=20)
+gym.register("Masked-v0", StrictByMethod, max_episode_steps=20)
+gym.register("InfoMasked-v0", Strict, max_episode_steps=5)

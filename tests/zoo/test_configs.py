@@ -35,7 +35,7 @@ CartPole-v1:
 
 
 def configured(text):
-    Path("mine.yml").write_text(text)
+    Path("mine.yml").write_text(text, "utf-8")
     return "--algo rainbow --env CartPole-v1 -conf mine.yml"
 
 
@@ -178,3 +178,64 @@ def test_env_kwargs_of_a_config_reach_the_evaluation(flags, limit, build):
     manager = build(f"{tiny('rainbow', env_kwargs={'max_episode_steps': 7})} {flags}")
     assert manager.model.env.get_attr("spec")[0].max_episode_steps == 7
     assert manager.callbacks[-1].eval_env.get_attr("spec")[0].max_episode_steps == limit
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ("gamma: 0.5", "gamma (0.5) where an env's id belongs"),
+        ("gama: 0.5", "indent"),
+        ("policy_kwargs:\n    net_arch: [8]", "indent"),
+        ("\u00a0\u00a0gamma: 0.5", "indent"),
+        ("  CartPole-v1:\n    gamma: 0.5", "remove its indent"),
+        ("  buffer_size: 50.000", "line 3: buffer_size ('50.000') could be 50 or 50_000"),
+        ("  buffer_size: '50.000'", "could be 50 or 50_000"),
+        ("  buffer_size: !!float 50.000", "could be 50 or 50_000"),
+        ("  buffer_size: 1.000.000", "grouped digits"),
+        ("  buffer_size: 50 000", "grouped digits"),
+        ("  buffer_size: 50k", "must be a number"),
+        ("  learning_rate: lin_0.000_5", "lin_5e-4"),
+        ("  batch_size: 064", "octal"),
+        ("  policy_kwargs: {net_arch: [1,024]}", "octal"),
+        ("  env_kwargs: {max_episode_steps: 1:30}", "base 60"),
+        ("  gamma: 0,99", "decimal comma"),
+        ("  env_kwargs: {gravity: 9,8}", "no key or no value"),
+        ("  v_min: \u2212100", "typographic dash"),
+        ("  env_kwargs: {mode: “easy”}", "typographic quotes"),
+        ("  dueling: n", "must be true or false"),
+        ("  normalize: {norm_obs: flase}", "must be true or false"),
+        ("  normalize: {norm_ob: false}", "did you mean norm_obs?"),
+        ("  normalize: nope", "normalize ('nope')"),
+        ("  policy_kwargs: {normalize_images: 'false'}", "must be true or false"),
+    ],
+)
+def test_what_yaml_would_misread_is_refused(lines, message, refusal):
+    assert message in refusal("train " + configured(f"default:\n  n_timesteps: 10\n{lines}\n"))
+
+
+@pytest.mark.parametrize(
+    ("pair", "message"),
+    [
+        ("buffer_size:50.000", "could be 50 or 50_000"),
+        ("buffer_size:50,000", "grouped digits"),
+        ("buffer_size:10^5", "not a power"),
+        ("batch_size:064", "octal"),
+        ("gamma:0,99", "decimal comma"),
+        ("learning_rate:lin_0.000_5", "lin_5e-4"),
+        ("gamma:1/0", "fails as a Python expression"),
+    ],
+)
+def test_what_python_would_misread_is_refused(pair, message, refusal):
+    assert message in refusal(f"train {tiny('rainbow')} --hyperparams {pair}")
+
+
+@pytest.mark.parametrize(("word", "value"), [("no", False), ("OFF", False), ("FALSE", False), ("Yes", True)])
+def test_truth_values_may_be_any_of_yamls_words(word, value, build):
+    manager = build(f"{tiny('rainbow', dueling=word)} --hyperparams normalize:{word} noisy:{word}")
+    assert (manager.normalize, manager.model.noisy, manager.model.dueling) == (value,) * 3
+
+
+def test_templates_and_clear_decimals_are_read(build):
+    text = "rate: &rate 0.001\ndefault:\n  n_timesteps: 10.0\n  learning_rate: *rate\n  gamma: 1.000\n  v_min: -.5\n"
+    model = build(configured(text + "  v_max: 10.000")).model
+    assert (model.lr_schedule(1), model.gamma, model.v_min, model.v_max) == (0.001, 1, -0.5, 10)

@@ -90,3 +90,18 @@ def test_mistakes_are_named(refusal):
     assert "ENV:SCORE" in refusal("plot -f out --thresholds Task-v0")
     Path("out/algo/run_0/result.json").write_text("{")
     assert "run_0/result.json is not a run's result" in refusal("plot -f out")
+
+
+@pytest.mark.parametrize("name", ["results.md", "seconds.png"])
+def test_plot_replaces_only_what_it_wrote(name, refusal):
+    write(record())
+    Path("out", name).write_text("mine")
+    assert f"{name} is not as this command left it" in refusal("plot -f out")
+    assert sorted(path.name for path in Path("out").iterdir()) == ["algo", name]
+    Path("out", name).unlink()
+    run("plot -f out")
+    write(record(score=77))
+    run("plot -f out")
+    assert "77.0" in Path("out/results.md").read_text()
+    Path("out", name).write_bytes(edited := Path("out", name).read_bytes() + b"my notes")
+    assert "-o" in refusal("plot -f out") and Path("out", name).read_bytes() == edited

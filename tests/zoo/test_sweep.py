@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 from queue import SimpleQueue
 
+import numpy as np
 import psutil
 import pytest
 from filelock import FileLock
@@ -95,19 +96,76 @@ def test_a_finished_run_with_other_settings_is_not_taken_for_done(started, refus
     assert len(started) == 1
 
 
-def test_an_interrupted_run_is_not_recorded_and_is_redone_from_nothing(started):
-    line = f"{SWEEP} --algos rainbow --envs Interrupts-v0 --seeds 13 --jobs 1 --gym-packages tests.zoo.envs"
-    assert status(f"{line} --save-freq 10") == 1
-    assert read_records("out") == [] and list(Path("out").rglob("rl_model_*"))
-    run(f"{line} -n 30")
-    assert len(read_records("out")) == 1 and not list(Path("out").rglob("rl_model_*"))
+@pytest.fixture
+def interrupt(started, monkeypatch):
+    """Runs a sweep whose run is stopped after step 70."""
+
+    def stop_at_70(line):
+        def step(self):
+            if self.num_timesteps > 70:
+                raise KeyboardInterrupt
+            return on_step(self)
+
+        on_step = timed.Stopwatch._on_step
+        with monkeypatch.context() as patch:
+            patch.setattr(timed.Stopwatch, "_on_step", step)
+            assert status(line) == 1
+        assert read_records("out") == []
+
+    return stop_at_70
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("algo", ["rainbow", "reinforce", "dqn"])
+def test_an_interrupted_run_resumes_from_its_last_checkpoint_and_loses_nothing(algo, interrupt, managers):
+    line = f"{ONE.replace('rainbow', algo)} -n 100 --save-freq 30 --eval-freq 20 --eval-episodes 1"
+    line += " --save-replay-buffer --hyperparams normalize:True"
+    interrupt(line)
+    folder = Path(f"out/{algo}/CartPole-v1_2")
+    for name in ("notes.txt", "output.txt", "CartPole-v1.zip", "CartPole-v1/config.yml", "rl_model_90_steps.zip"):
+        (folder / name).write_text(f"my own {name}")
+    before, evaluations = contents(folder), managers[-1].stopwatch.evaluations
+    run(line)
+    model, record = managers[-1].model, Record.read(folder)
+    assert (model._num_timesteps_at_start, model._total_timesteps) == (60, 100)
+    assert round(model.env.obs_rms.count) == model.num_timesteps + 2
+    assert algo == "reinforce" or model.replay_buffer.size() >= 99
+    assert [steps for steps, _, _ in record.evaluations][:5] == [20, 40, 60, 80, 100]
+    assert np.load(folder / "evaluations.npz")["timesteps"].tolist()[:5] == [20, 40, 60, 80, 100]
+    assert record.evaluations[:3] == [list(one) for one in evaluations] and record.evaluations[3][1] > evaluations[2][1]
+    assert set(before.values()) <= set(contents(folder).values())
+    assert (folder / "notes.txt").exists() and (folder / "best_model.zip").exists()
+
+
+@pytest.mark.parametrize("lost", ["rl_model_60_steps.zip", "rl_model_vecnormalize_60_steps.pkl"])
+def test_an_incomplete_checkpoint_is_passed_over(lost, interrupt, managers, refusal):
+    line = f"{ONE} --save-freq 30 --hyperparams normalize:True"
+    interrupt(line)
+    (FOLDER / lost).unlink()
+    assert "has a checkpoint to resume from, but" in refusal(f"{line} gamma:0.5")
+    with pytest.warns(UserWarning, match="No replay buffer"):
+        run(line)
+    assert (managers[-1].model._num_timesteps_at_start, Record.read(FOLDER).steps) == (30, 100)
+
+
+def test_a_run_without_checkpoints_starts_again_in_any_terms(interrupt):
+    interrupt(f"{ONE} --eval-freq 50")
+    before = contents(FOLDER)
+    run(f"{ONE} -n 30")
+    assert Record.read(FOLDER).steps == 30 and not (FOLDER / "best_model.zip").exists()
+    assert set(before.values()) <= set(contents(FOLDER).values())
 
 
 def test_a_folder_that_no_sweep_made_is_left_alone(started, refusal):
     FOLDER.mkdir(parents=True)
-    (FOLDER / "precious.zip").touch()
-    assert "no sweep made it" in refusal(ONE)
-    assert (FOLDER / "precious.zip").exists()
+    for name in ("precious.zip", "output.txt"):
+        (FOLDER / name).write_text(name)
+    before = contents(FOLDER)
+    assert "not marked as a sweep's" in refusal(ONE)
+    assert contents(FOLDER) == before
 
 
 def test_a_folder_that_appears_while_the_sweep_runs_is_left_alone_too(started, monkeypatch, capsys):
@@ -120,7 +178,7 @@ def test_a_folder_that_appears_while_the_sweep_runs_is_left_alone_too(started, m
 
     monkeypatch.setattr(worker, "_execute", train_meanwhile)
     assert status(ONE) == 1
-    assert "no sweep made it" in capsys.readouterr().err and (FOLDER / "precious.zip").exists()
+    assert "not marked as a sweep's" in capsys.readouterr().err and (FOLDER / "precious.zip").exists()
 
 
 def test_a_run_of_another_release_is_not_taken_for_finished(started, refusal, monkeypatch):

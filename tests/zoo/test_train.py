@@ -10,6 +10,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.zoo.agents import AGENTS
+from sb3_ext.zoo.player import Player
 from tests.agents import assert_same_weights
 from tests.zoo.commands import every_algo, run, tiny
 
@@ -113,3 +114,59 @@ def test_a_stock_algorithm_trains_exactly_as_in_the_zoo(monkeypatch):
     assert_same_weights(DQN.load(ours / "CartPole-v1.zip"), DQN.load(theirs / "CartPole-v1.zip"))
     np.testing.assert_array_equal(*(np.load(path / "evaluations.npz")["results"] for path in (ours, theirs)))
     assert (ours / "CartPole-v1/config.yml").read_text() == (theirs / "CartPole-v1/config.yml").read_text()
+
+
+@pytest.mark.parametrize("repeated", ["--hyperparams n_timesteps:90", "-n 90"])
+def test_repeating_the_first_runs_budget_finishes_that_run(repeated, managers):
+    flags = f"{tiny('rainbow')} {repeated} --save-freq 30"
+    run(f"train {flags}")
+    for file in ("rl_model_60_steps.zip", "rl_model_90_steps.zip", "CartPole-v1.zip"):
+        run(f"train {flags} -i {folder('rainbow')}/{file}")
+    run(f"train {flags} -i {folder('rainbow', 4)}/rl_model_120_steps.zip")
+    run(f"train {flags} -i {folder('rainbow')}/rl_model_60_steps.zip -n 10")
+    assert [manager.model.num_timesteps for manager in managers] == [90, 90, 90, 180, 180, 70]
+
+
+def test_a_model_is_never_given_other_statistics_than_its_own(refusal):
+    flags, own = tiny("rainbow"), folder("rainbow") / "rl_model_vecnormalize_40_steps.pkl"
+    checkpoint = f"train {flags} -i {folder('rainbow')}/rl_model_40_steps.zip"
+    run(f"train {flags} --save-freq 40 --hyperparams normalize:yes")
+    run("enjoy --algo rainbow --env CartPole-v1 -f logs --no-render -n 5 --load-checkpoint 40")
+    assert round(Player._env.obs_rms.count) == 41
+    run(checkpoint)
+    assert (folder("rainbow", 2) / "CartPole-v1/vecnormalize.pkl").exists()
+    assert "was trained with it" in refusal(f"{checkpoint} --hyperparams normalize:no")
+    own.write_bytes(own.read_bytes()[:100])
+    assert f"{own} is truncated" in refusal(checkpoint)
+    own.unlink()
+    for more in ("", "--hyperparams normalize:true"):
+        assert f"{own} is missing" in refusal(f"{checkpoint} {more}")
+    (folder("rainbow") / "CartPole-v1.zip").rename("alone.zip")
+    assert "vecnormalize.pkl is missing" in refusal(f"train {flags} -i alone.zip")
+
+
+def test_train_never_takes_a_folder_that_exists():
+    for _ in range(2):
+        run(f"train {tiny('rainbow')} -n 10 -f logs[1]")
+    assert sorted(path.name for path in Path("logs[1]/rainbow").iterdir()) == ["CartPole-v1_1", "CartPole-v1_2"]
+
+
+def test_logs_of_other_commands_are_not_written_over(refusal):
+    run(f"train {tiny('rainbow')} -n 10")
+    enjoy = f"enjoy --algo rainbow --env CartPole-v1 -f logs --no-render --reward-log {folder('rainbow')}"
+    assert "would overwrite" in refusal(enjoy)
+    Path("trials/trial_0").mkdir(parents=True)
+    assert "another study" in refusal(f"train {tiny('rainbow')} -optimize --optimization-log-path trials")
+
+
+def test_a_buffer_that_was_replaced_is_not_deleted():
+    Path("swap.py").write_text(
+        "from pathlib import Path\nfrom stable_baselines3.common.callbacks import BaseCallback\n"
+        "class Swap(BaseCallback):\n"
+        "    def _on_step(self):\n"
+        "        for path in Path().rglob('*buffer_40_steps.pkl'):\n"
+        "            path.write_text('mine')\n"
+        "        return True\n"
+    )
+    run(f"train {tiny('rainbow', callback='swap.Swap')} --save-freq 40 --save-replay-buffer")
+    assert (folder("rainbow") / "rl_model_replay_buffer_40_steps.pkl").read_text() == "mine"
