@@ -19,6 +19,7 @@ nav:
   - Guides:
       - Coming from SB3: from-sb3.md
       - Saving and resuming: saving.md
+      - ONNX: onnx.md
       - Replay: replay.md
       - Atari: atari.md
       - The Atari environment: atari-env.md

@@ -38,6 +38,8 @@ class MlpPolicy(QuantileMlpPolicy):
     :param kwargs: ``net_arch``, ``activation_fn`` and ``QRDQNPolicy``'s other arguments
     """
 
+    chooses_actions = False
+
     def __init__(
         self,
         observation_space: spaces.Space,
@@ -76,7 +78,7 @@ class MlpPolicy(QuantileMlpPolicy):
     def predict(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError("QRTD's policy holds quantiles and does not act; call predict on the agent, or on QRTD")
 
-    def exported_outputs(self, obs: PyTorchObs) -> dict[str, Tensor]:
+    def exported_outputs(self, obs: PyTorchObs, masks: Tensor | None = None) -> dict[str, Tensor]:
         """What ``export_onnx`` writes."""
         returns = self.returns(obs)
         return {"quantiles": returns.ascending().values, "value": returns.mean()}

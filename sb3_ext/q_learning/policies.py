@@ -26,6 +26,7 @@ class ActionValuePolicy(BasePolicy):
 
     network_class: ClassVar[type[ActionValueNetwork]]
     default_head: ClassVar[str]
+    chooses_actions: ClassVar[bool] = True
     action_space: spaces.Discrete
     net_args: dict[str, Any]
 
@@ -110,12 +111,11 @@ class ActionValuePolicy(BasePolicy):
         result = in_dtype_of(self.action_space, actions.cpu().numpy())
         return (result if vectorized else result.squeeze(axis=0)), state
 
-    def exported_outputs(self, obs: PyTorchObs) -> dict[str, th.Tensor]:
+    def exported_outputs(self, obs: PyTorchObs, masks: th.Tensor | None = None) -> dict[str, th.Tensor]:
         """What ``export_onnx`` writes."""
-        return {
-            "actions": self._predict(obs, deterministic=True),
-            "q_values": self.networks[0].distribution(obs).mean(),
-        }
+        online = self.networks[0]
+        actions = self._predict(obs, True) if masks is None else online.act(obs, None, masks, self.cvar_alpha)
+        return {"actions": actions, "q_values": online.distribution(obs).mean()}
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self.switches | {"cvar_alpha": self.cvar_alpha}
