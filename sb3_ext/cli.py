@@ -20,8 +20,10 @@ class Command(NamedTuple):
 COMMANDS = {
     "train": Command("train or tune an agent, with rl_zoo3's flags", "programs:train", ZOO_MODULES),
     "enjoy": Command("watch a trained agent, with rl_zoo3's flags", "programs:enjoy", ZOO_MODULES),
-    "sweep": Command("train and score algorithms × envs × seeds", "sweep:sweep", (*ZOO_MODULES, "joblib")),
-    "plot": Command("learning curves and a table from a sweep's folder", "plot:plot", ("scipy", "matplotlib")),
+    "sweep": Command("train and score algorithms × envs × seeds", "sweeps.command:sweep", (*ZOO_MODULES, "joblib")),
+    "plot": Command(
+        "learning curves and a table from a sweep's folder", "reports.command:plot", ("scipy", "matplotlib")
+    ),
 }
 
 

@@ -19,17 +19,28 @@ def _trailing_mean(values: np.ndarray, window: int) -> np.ndarray:
     return np.convolve(values, np.ones(min(window, len(values))))[: len(values)] / counts
 
 
-def _on_common_grid(curves: list[Curve]) -> tuple[np.ndarray, np.ndarray]:
-    """The stretch that every curve covers, and their values there, (curves, points)."""
-    first, last = max(curve.x[0] for curve in curves), min(curve.x[-1] for curve in curves)
+def on_common_grid(curves: list[Curve], *, to_last_end: bool = False) -> tuple[np.ndarray, np.ndarray]:
+    """Points on the stretch that every curve covers, and the returns there, (curves, points).
+
+    :param to_last_end: go on until every curve has ended; one that has keeps its last return
+    """
+    if len(curves) == 1:
+        return curves[0].x, curves[0].returns[None]
+    first, last = max(curve.x[0] for curve in curves), (max if to_last_end else min)(curve.x[-1] for curve in curves)
     if first > last:
         raise ValueError(f"runs under one label must overlap, but one ends at {last:g} and one starts at {first:g}")
-    grid = curves[0].x
-    if not all(np.array_equal(curve.x, grid) for curve in curves):
-        grid = np.linspace(first, last, _N_GRID_POINTS)
-    elif len(curves) == 1:
-        return grid, curves[0].returns[None]
+    grid = np.unique(np.concatenate([curve.x for curve in curves]).clip(first, last))
+    if len(grid) > _N_GRID_POINTS:
+        grid = grid[np.linspace(0, len(grid) - 1, _N_GRID_POINTS).round().astype(int)]
     return grid, np.array([np.interp(grid, curve.x, curve.returns) for curve in curves])
+
+
+def draw_curve(ax: Axes, x: np.ndarray, y: np.ndarray, band: tuple[Any, Any] | None, **style: Any) -> None:
+    """:param band: the lower and the upper edge"""
+    (line,) = ax.plot(x, y, marker="o" if x[0] == x[-1] else None, **style)
+    if band:
+        ax.fill_between(x, *band, color=line.get_color(), alpha=0.15, lw=0)
+    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def plot_learning_curves(runs: Any, *, window: int = 20, ax: Axes | None = None) -> Axes:
@@ -52,17 +63,15 @@ def plot_learning_curves(runs: Any, *, window: int = 20, ax: Axes | None = None)
     if len(units) > 1:
         raise ValueError("runs mixes curves over episodes with curves over env steps; give each as (steps, returns)")
     lines = {
-        label: _on_common_grid([curve._replace(returns=_trailing_mean(curve.returns, window)) for curve in curves])
+        label: on_common_grid([curve._replace(returns=_trailing_mean(curve.returns, window)) for curve in curves])
         for label, curves in groups.items()
     }
 
     ax = ax or new_axes()
     for label, (x, returns) in lines.items():
-        (line,) = ax.plot(x, returns.mean(axis=0), marker="o" if x[0] == x[-1] else None, label=plain(label))
-        if len(returns) > 1:
-            ax.fill_between(x, returns.min(axis=0), returns.max(axis=0), color=line.get_color(), alpha=0.15, lw=0)
+        band = (returns.min(axis=0), returns.max(axis=0)) if len(returns) > 1 else None
+        draw_curve(ax, x, returns.mean(axis=0), band, label=plain(label))
     ax.set(xlabel=units.pop(), ylabel="episode return" + (f", mean of the last {window}" if window > 1 else ""))
-    ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     if labelled:
         ax.legend(frameon=False)
     return ax

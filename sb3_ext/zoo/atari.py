@@ -9,8 +9,8 @@ import torch as th
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper
 from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
 
-from sb3_ext.zoo.config_checks import check_atari_arguments
-from sb3_ext.zoo.config_values import with_integers
+from sb3_ext.zoo.configs.checks import check_atari_arguments
+from sb3_ext.zoo.configs.values import with_integers
 from sb3_ext.zoo.errors import require_extra
 
 

@@ -13,7 +13,7 @@ from stable_baselines3.common.callbacks import CheckpointCallback
 
 from sb3_ext.persistence import atomic_write
 from sb3_ext.persistence.files import read_attributes
-from sb3_ext.zoo.config_spelling import read_scalar
+from sb3_ext.zoo.configs.spelling import read_scalar
 from sb3_ext.zoo.errors import UsageError
 
 

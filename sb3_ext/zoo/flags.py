@@ -8,7 +8,7 @@ from typing import Any
 
 from rl_zoo3.utils import StoreDict
 
-from sb3_ext.zoo.config_spelling import read_word, require_clear
+from sb3_ext.zoo.configs.spelling import read_word, require_clear
 from sb3_ext.zoo.errors import UsageError
 
 

@@ -2,7 +2,6 @@
 
 import copy
 import glob
-import importlib
 import itertools
 import pickle
 from collections import OrderedDict
@@ -14,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any
 
 import optuna
+import torch as th
 from filelock import FileLock
 from gymnasium import spaces
 from rl_zoo3.exp_manager import ExperimentManager
@@ -25,12 +25,12 @@ from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
 from sb3_ext.nn.encoders import is_small_image
 from sb3_ext.observations import is_image
-from sb3_ext.zoo import search_spaces
 from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.atari import make_games
-from sb3_ext.zoo.config_checks import MANAGER_KEYS, check_config, check_keys, settings_of
-from sb3_ext.zoo.config_files import SHIPPED, find_config, read_entry
-from sb3_ext.zoo.config_values import schedule, with_integers, with_numbers, with_objects
+from sb3_ext.zoo.configs import search_spaces
+from sb3_ext.zoo.configs.checks import MANAGER_KEYS, check_config, check_keys, settings_of
+from sb3_ext.zoo.configs.files import SHIPPED, find_config, read_entry
+from sb3_ext.zoo.configs.values import schedule, with_integers, with_numbers, with_objects
 from sb3_ext.zoo.continuation import Checkpoints, SavedModel
 from sb3_ext.zoo.errors import UsageError
 from sb3_ext.zoo.masks import remembering_masks
@@ -229,8 +229,8 @@ class Manager(ExperimentManager):
 
     def hyperparameters_optimization(self) -> None:
         if self.n_jobs != 1:
-            # The first optimizer imports this, and two threads that do so at once can see it half done.
-            importlib.import_module("torch._dynamo")
+            # torch imports its compiler for the first optimizer, and two threads that do so can see it half done.
+            th.optim.SGD([th.zeros(1)])
         if self.storage is not None and self.storage.startswith("sqlite"):
             # Workers that start together would each create the tables, and all but one fail.
             with FileLock(Path(self.log_folder) / ".storage.lock"):

@@ -8,8 +8,8 @@ import rl_zoo3.exp_manager
 import rl_zoo3.train
 from rl_zoo3.hyperparams_opt import HYPERPARAMS_CONVERTER, HYPERPARAMS_SAMPLER
 
-from sb3_ext.zoo import search_spaces
 from sb3_ext.zoo.agents import AGENTS
+from sb3_ext.zoo.configs import search_spaces
 from sb3_ext.zoo.envs import register_minatar
 from sb3_ext.zoo.flags import StorePairs
 from sb3_ext.zoo.manager import Manager

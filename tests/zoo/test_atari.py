@@ -5,7 +5,7 @@ import yaml
 
 from sb3_ext.atari.vec_env import AtariVecEnv
 from sb3_ext.zoo import atari
-from sb3_ext.zoo.run import main as timed_run
+from sb3_ext.zoo.sweeps.run import main as timed_run
 from tests.zoo.commands import run
 
 ENTRY = {

@@ -7,11 +7,11 @@ from torch import nn
 
 from sb3_ext.nn import GridCNN
 from sb3_ext.zoo.agents import AGENTS
-from sb3_ext.zoo.config_files import SHIPPED, read_entry
-from sb3_ext.zoo.config_values import with_numbers
+from sb3_ext.zoo.configs.files import SHIPPED, read_entry
+from sb3_ext.zoo.configs.values import with_numbers
 from sb3_ext.zoo.envs import require_env
 from sb3_ext.zoo.errors import UsageError
-from sb3_ext.zoo.preflight import parse_train_flags, rehearse
+from sb3_ext.zoo.sweeps.preflight import parse_train_flags, rehearse
 from tests.zoo.commands import every_algo, run, tiny
 
 STAND_INS = {"default": "CartPole-v1", "atari": "ALE/Pong-v5"}
@@ -191,6 +191,7 @@ def test_env_kwargs_of_a_config_reach_the_evaluation(flags, limit, build):
         ("  buffer_size: 50.000", "line 3: buffer_size ('50.000') could be 50 or 50_000"),
         ("  buffer_size: '50.000'", "could be 50 or 50_000"),
         ("  buffer_size: !!float 50.000", "could be 50 or 50_000"),
+        ("  env_kwargs: 'dict(max_episode_steps=5.000)'", "could be 5 or 5_000"),
         ("  buffer_size: 1.000.000", "grouped digits"),
         ("  buffer_size: 50 000", "grouped digits"),
         ("  buffer_size: 50k", "must be a number"),

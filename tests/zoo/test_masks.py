@@ -2,8 +2,8 @@ from pathlib import Path
 
 import pytest
 
-from sb3_ext.zoo import run as timed
 from sb3_ext.zoo.records import read_records
+from sb3_ext.zoo.sweeps import run as timed
 from tests.zoo.commands import run, write_tiny
 
 # Only the evaluations' envs raise at a forbidden action.

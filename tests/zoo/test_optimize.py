@@ -5,8 +5,8 @@ import pytest
 from stable_baselines3.common.buffers import ReplayBuffer
 from torch import nn
 
-from sb3_ext.zoo import search_spaces
 from sb3_ext.zoo.agents import AGENTS
+from sb3_ext.zoo.configs import search_spaces
 from tests.zoo.commands import ALGOS, every_algo, run, tiny
 
 OPTIMIZE = "-optimize --no-optim-plots --eval-episodes 1 --pruner none --study-name study"

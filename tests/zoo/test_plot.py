@@ -4,10 +4,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from sb3_ext.zoo.curves import learning_curves, on_common_grid
 from sb3_ext.zoo.records import Record
+from sb3_ext.zoo.reports.curves import learning_curves
+from sb3_ext.zoo.reports.table import markdown_table
 from sb3_ext.zoo.statistics import iqm, iqm_interval, time_to_reach
-from sb3_ext.zoo.table import markdown_table
 from tests.zoo.commands import run
 
 
@@ -48,8 +48,8 @@ def test_a_seed_that_never_reaches_the_score_counts_as_infinite():
 
 
 def test_seeds_are_interpolated_and_keep_their_last_return():
-    grid, returns = on_common_grid([record(curve=(0, 2, 4)), record(curve=(0, 2), pace=2)], "seconds")
-    assert (grid.tolist(), returns.tolist()) == ([2, 3, 4], [[2, 4, 4], [0, 1, 2]])
+    figure = learning_curves({"Task-v0": {"dqn": [record(curve=(0, 2, 4)), record(curve=(0, 2), pace=2)]}}, "seconds")
+    assert figure.axes[0].lines[0].get_xydata().tolist() == [[2, (2 + 0) / 2], [3, (4 + 1) / 2], [4, (4 + 2) / 2]]
 
 
 def test_plot_prints_and_writes_the_table_and_draws_the_curves(capsys):

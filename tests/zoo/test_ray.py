@@ -38,7 +38,7 @@ def address(monkeypatch):
 
 
 def test_a_sweep_runs_on_a_cluster(address, monkeypatch):
-    monkeypatch.setattr("sb3_ext.zoo.children.Children.run", lambda *_, **__: pytest.fail("ran in the driver"))
+    monkeypatch.setattr("sb3_ext.zoo.sweeps.children.Children.run", lambda *_, **__: pytest.fail("ran in the driver"))
     write_tiny("rainbow")
     sweep = f"sweep --algos rainbow --envs CartPole-v1 -f out -conf tiny --final-episodes 1 --ray {address}"
     assert address.startswith("127.0.0.1:")
@@ -59,7 +59,7 @@ def test_a_sweep_runs_on_a_cluster(address, monkeypatch):
     ],
 )
 def test_all_workers_fit_on_the_nodes_at_once(nodes, n_jobs, use_gpus, expected):
-    from sb3_ext.zoo.cluster import shares
+    from sb3_ext.zoo.sweeps.cluster import shares
 
     n_workers, resources = shares(nodes, n_jobs, use_gpus)
     assert (n_workers, resources["num_cpus"], resources["num_gpus"]) == expected

@@ -12,10 +12,10 @@ import psutil
 import pytest
 from filelock import FileLock
 
-from sb3_ext.zoo import local, worker
-from sb3_ext.zoo import run as timed
-from sb3_ext.zoo.children import Children
 from sb3_ext.zoo.records import Record, read_records
+from sb3_ext.zoo.sweeps import local, worker
+from sb3_ext.zoo.sweeps import run as timed
+from sb3_ext.zoo.sweeps.children import Children
 from tests.zoo.commands import run, status, write_tiny
 
 ROOT = Path(__file__).parents[2]
@@ -183,7 +183,7 @@ def test_a_folder_that_appears_while_the_sweep_runs_is_left_alone_too(started, m
 
 def test_a_run_of_another_release_is_not_taken_for_finished(started, refusal, monkeypatch):
     run(ONE)
-    monkeypatch.setattr("sb3_ext.zoo.preflight.version", lambda _: "9.9")
+    monkeypatch.setattr("sb3_ext.zoo.sweeps.preflight.version", lambda _: "9.9")
     assert "sb3-ext's version" in refusal(ONE)
 
 
@@ -277,7 +277,7 @@ def test_a_run_ends_when_its_launcher_is_killed():
     launcher = subprocess.Popen([sys.executable, "-Sc", "import time; time.sleep(600)"])
     # By its path, which spares the import of torch.
     script = (
-        f"import runpy, time; runpy.run_path({str(ROOT / 'sb3_ext/zoo/children.py')!r})['exit_with_launcher']();"
+        f"import runpy, time; runpy.run_path({str(ROOT / 'sb3_ext/zoo/sweeps/children.py')!r})['exit_with_launcher']();"
         "print(flush=True); time.sleep(600)"
     )
     variables = os.environ | {"SB3_EXT_LAUNCHER_PID": str(launcher.pid)}

@@ -8,10 +8,10 @@ import sys
 from pathlib import Path
 
 from sb3_ext.persistence import atomic_write
-from sb3_ext.zoo.curves import learning_curves
 from sb3_ext.zoo.errors import UsageError, suggestion
 from sb3_ext.zoo.records import FILE_NAME, Record, read_records
-from sb3_ext.zoo.table import Results, markdown_table
+from sb3_ext.zoo.reports.curves import learning_curves
+from sb3_ext.zoo.reports.table import Results, markdown_table
 
 # The checksums of what was written in a folder, which tell our files from those that a user made or edited.
 _CHECKSUMS = ".sb3-ext-plot.sha256"

@@ -11,12 +11,12 @@ from typing import Any
 import gymnasium as gym
 import yaml
 
-from sb3_ext.zoo.config_spelling import require_clear
+from sb3_ext.zoo.configs.spelling import require_clear
 from sb3_ext.zoo.errors import UsageError
 
 # Inside the package in a wheel, and at the top of a checkout.
-_PACKAGED = Path(__file__).with_name("zoo_configs")
-SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[2] / "zoo_configs"
+_PACKAGED = Path(__file__).parents[1] / "zoo_configs"
+SHIPPED = _PACKAGED if _PACKAGED.is_dir() else Path(__file__).parents[3] / "zoo_configs"
 
 
 class _Loader(yaml.SafeLoader):

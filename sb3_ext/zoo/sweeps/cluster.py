@@ -8,7 +8,7 @@ from ray.util.joblib import register_ray
 from ray.util.queue import Queue
 
 from sb3_ext.zoo.errors import UsageError
-from sb3_ext.zoo.worker import Orders, Run, work
+from sb3_ext.zoo.sweeps.worker import Orders, Run, work
 
 
 def shares(nodes: list[dict[str, float]], n_jobs: int | None, use_gpus: bool) -> tuple[int, dict[str, float]]:

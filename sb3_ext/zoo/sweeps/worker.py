@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from filelock import FileLock, Timeout
 
-from sb3_ext.zoo.children import Children
-from sb3_ext.zoo.progress import OUTPUT, claim, is_foreign
 from sb3_ext.zoo.records import FILE_NAME, Record
+from sb3_ext.zoo.sweeps.children import Children
+from sb3_ext.zoo.sweeps.progress import OUTPUT, claim, is_foreign
 
 _LINES_SHOWN = 15
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
@@ -34,7 +34,7 @@ class Run:
 class Orders(NamedTuple):
     """What the runs of a sweep have in common.
 
-    :param arguments: for ``sb3_ext.zoo.run``, after the algorithm, the env and the seed
+    :param arguments: for ``sb3_ext.zoo.sweeps.run``, after the algorithm, the env and the seed
     :param marker: a file in the sweep's folder, by which a worker can tell that it sees that very folder
     :param directory: the working directory
     """
@@ -52,7 +52,7 @@ def thread_limits(n_threads: int) -> dict[str, str]:
 
 def _command(run: Run, orders: Orders) -> list[str]:
     own = ["--algo", run.algo, "--env", run.env, "--seed", str(run.seed)]
-    return [sys.executable, "-u", "-m", "sb3_ext.zoo.run", *own, *orders.arguments]
+    return [sys.executable, "-u", "-m", "sb3_ext.zoo.sweeps.run", *own, *orders.arguments]
 
 
 def occupied(run: Run) -> str | None:

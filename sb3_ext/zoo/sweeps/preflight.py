@@ -16,9 +16,9 @@ from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.errors import UsageError
 from sb3_ext.zoo.flags import StoreTexts, parser_of
 from sb3_ext.zoo.manager import Manager
-from sb3_ext.zoo.progress import OUTPUT, last_checkpoint
 from sb3_ext.zoo.records import FILE_NAME, Record, described
-from sb3_ext.zoo.worker import Run, occupied
+from sb3_ext.zoo.sweeps.progress import OUTPUT, last_checkpoint
+from sb3_ext.zoo.sweeps.worker import Run, occupied
 
 _TUNING = (
     *("optimize_hyperparameters", "optimization_log_path", "n_trials", "max_total_trials", "no_optim_plots"),

@@ -11,10 +11,10 @@ from rl_zoo3 import ALGOS
 from sb3_ext.zoo import register
 from sb3_ext.zoo.envs import import_packages, require_env
 from sb3_ext.zoo.errors import UsageError, require_extra, suggestion
-from sb3_ext.zoo.local import run_locally
-from sb3_ext.zoo.preflight import is_finished, parse_train_flags, rehearse, require_same
-from sb3_ext.zoo.run import run_folder
-from sb3_ext.zoo.worker import Orders, Run
+from sb3_ext.zoo.sweeps.local import run_locally
+from sb3_ext.zoo.sweeps.preflight import is_finished, parse_train_flags, rehearse, require_same
+from sb3_ext.zoo.sweeps.run import run_folder
+from sb3_ext.zoo.sweeps.worker import Orders, Run
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -106,7 +106,7 @@ def _launch(runs: list[Run], orders: Orders, options: argparse.Namespace, device
     try:
         if options.ray is None:
             return run_locally(runs, orders, options.jobs, device)
-        from sb3_ext.zoo.cluster import run_on_ray
+        from sb3_ext.zoo.sweeps.cluster import run_on_ray
 
         return run_on_ray(runs, orders, options.jobs, device, options.ray)
     finally:

@@ -6,8 +6,8 @@ from queue import SimpleQueue
 import joblib
 import torch as th
 
-from sb3_ext.zoo.children import Children
-from sb3_ext.zoo.worker import Orders, Run, thread_limits, work
+from sb3_ext.zoo.sweeps.children import Children
+from sb3_ext.zoo.sweeps.worker import Orders, Run, thread_limits, work
 
 
 def slots(n_jobs: int | None, device: str) -> list[dict[str, str]]:

@@ -10,7 +10,7 @@ from stable_baselines3.common.utils import LinearSchedule
 
 import sb3_ext
 import sb3_ext.nn
-from sb3_ext.zoo.config_spelling import COUNTS, read_scalar
+from sb3_ext.zoo.configs.spelling import COUNTS, read_scalar
 from sb3_ext.zoo.errors import UsageError
 
 _EXPRESSIONS = re.compile(

@@ -35,6 +35,9 @@ def require_clear(name: object, text: str) -> None:
             raise UsageError(f"{name} ({text!r}) {reason}")
     if COUNTS.fullmatch(str(name)) and re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", unsigned):
         raise UsageError(f"{name} ({text!r}) could be {float(text):g} or {text.replace('.', '_')}; write one of those")
+    for inner_name, number in re.findall(r"""(\w+)['"]?\s*[=:]\s*\[?(\d+\.\d+)\s*[],)}]""", text):
+        # An argument inside Python text, such as dict(n_items=50.000).
+        require_clear(inner_name, number)
 
 
 def read_word(text: str) -> Any:

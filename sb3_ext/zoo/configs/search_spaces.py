@@ -12,7 +12,7 @@ import optuna
 
 from sb3_ext import PrioritizedReplayBuffer
 from sb3_ext.zoo.agents import AGENTS
-from sb3_ext.zoo.config_values import schedule
+from sb3_ext.zoo.configs.values import schedule
 
 
 class Between(NamedTuple):

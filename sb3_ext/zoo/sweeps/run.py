@@ -13,13 +13,13 @@ from stable_baselines3.common.callbacks import EvalCallback, EventCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import sync_envs_normalization
 
-from sb3_ext.zoo.children import exit_with_launcher
 from sb3_ext.zoo.continuation import Checkpoints, SavedModel
 from sb3_ext.zoo.manager import Manager
 from sb3_ext.zoo.masks import obeying_masks
 from sb3_ext.zoo.programs import train
-from sb3_ext.zoo.progress import EVALUATION_STATE, Progress, last_checkpoint
 from sb3_ext.zoo.records import Record, described
+from sb3_ext.zoo.sweeps.children import exit_with_launcher
+from sb3_ext.zoo.sweeps.progress import EVALUATION_STATE, Progress, last_checkpoint
 
 # The zoo gives its evaluation env the training seed. The final score is taken on other episodes.
 FINAL_SEED_OFFSET = 1_000_000

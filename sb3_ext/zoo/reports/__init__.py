@@ -1,0 +1,1 @@
+"""Tables and curves from a sweep's records."""
