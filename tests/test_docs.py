@@ -8,6 +8,9 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
+import torch as th
+from stable_baselines3.common.base_class import BaseAlgorithm
+from torch.nn.utils import parameters_to_vector
 
 from sb3_ext.acceleration import capture_obstacle
 from sb3_ext.policy_gradient.baselines import BASELINES
@@ -39,22 +42,35 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
+def learn_briefly(model, budget, *args, **kwargs):
+    """``learn`` with a warm-up cut to fit the budget. It must make updates, and they must move the weights."""
+    if hasattr(model, "learning_starts"):
+        model.learning_starts = min(model.learning_starts, budget - 50)
+    updates, before = model._n_updates, parameters_to_vector(model.policy.parameters()).detach()
+    model.learn(budget, *args, **kwargs)
+    assert model._n_updates > updates
+    assert not th.equal(parameters_to_vector(model.policy.parameters()), before)
+    return model
+
+
 @pytest.fixture
 def run_samples(tmp_path, monkeypatch):
     """Runs a page's samples in one namespace. A budget written like 50_000 is cut; one written like 5000 is kept."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(BaseAlgorithm, "learn_briefly", learn_briefly, raising=False)
 
     def run(page):
         names = {"__name__": "sample"}
         for sample in samples(page):
-            exec(compile(re.sub(r"learn\(\d+(_\d{3})+", "learn(200", sample), f"<{page.name}>", "exec"), names)
+            exec(
+                compile(re.sub(r"\.learn\(\d+(_\d{3})+", ".learn_briefly(200", sample), f"<{page.name}>", "exec"), names
+            )
         return names
 
     with patch.dict(HEADS), patch.dict(BASELINES):
         yield run
 
 
-@pytest.mark.filterwarnings("ignore:learn.200. will make no update")
 @pytest.mark.parametrize("page", [page for page in PAGES if samples(page)], ids=lambda page: page.name)
 def test_the_samples_run(page, run_samples):
     run_samples(page)

@@ -7,16 +7,18 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.policy_gradient import REINFORCE, LinearSoftmaxPolicy
-from tests.policy_gradient.envs import LinearQuadratic, Loop, ShortCorridor, arms
+from tests.policy_gradient.envs import Calls, LinearQuadratic, Loop, ShortCorridor, arms
 
 
 def test_it_finds_a_stochastic_optimum():
     policy_kwargs = {"features": arms(2), "net_arch": []}
     settings = {"gamma": 1.0, "max_grad_norm": None, "policy_kwargs": policy_kwargs}
-    model = REINFORCE(LinearSoftmaxPolicy, ShortCorridor(), LinearSchedule(0.08, 0, 1), seed=0, **settings)
+    model = REINFORCE(LinearSoftmaxPolicy, ShortCorridor(), 0.03, 15, seed=0, **settings)
     model.policy.theta[0] = 1.0
-    # It starts at 0.27. Seeds, and so machines, differ by a standard deviation of 0.035.
-    assert model.learn(50_000).policy.theta.softmax(dim=0)[1].item() == pytest.approx(2 - np.sqrt(2), abs=0.14)
+    right = []
+    model.learn(40_000, Calls(rollout_end=lambda _: right.append(model.policy.theta.softmax(dim=0)[1].item())))
+    # It starts at 0.27, and a uniform policy is 0.086 off. The mean over updates varies far less than the last one.
+    assert np.mean(right[len(right) // 4 :]) == pytest.approx(2 - np.sqrt(2), abs=0.05)
 
 
 def test_it_finds_the_gain_of_a_linear_quadratic_task():
