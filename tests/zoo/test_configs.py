@@ -28,7 +28,7 @@ CartPole-v1:
   train_freq: [1e1, step]
   env_kwargs: {max_episode_steps: 1e2}
   policy_kwargs:
-    net_arch: [1e1]
+    net_arch: [1e1, "8"]
     activation_fn: nn.Tanh
     optimizer_kwargs: {eps: 1e-5, betas: [0.0, 0.9]}
 """
@@ -79,7 +79,7 @@ def test_a_config_as_people_write_it(encoding, newline, build):
     counts = (manager.n_timesteps, model.buffer_size, model.learning_starts, model.batch_size, model.train_freq[0])
     assert repr(counts) == "(100000, 50000, 1500, 32, 10)"
     assert (model.lr_schedule(0.5), model.per_eps, model.max_grad_norm) == (1e-4, 1e-3, None)
-    assert (model.policy.net_arch, model.policy.activation_fn) == ([10], nn.Tanh)
+    assert (model.policy.net_arch, model.policy.activation_fn) == ([10, 8], nn.Tanh)
     assert model.policy.optimizer.defaults["eps"] == 1e-5
 
 

@@ -29,7 +29,8 @@ class _Loader(yaml.SafeLoader):
         self._key = ""
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        event: Any = self.peek_event()
+        event = self.peek_event()
+        line = event.start_mark.line
         if isinstance(index, yaml.ScalarNode):
             self._key = index.value
             if event.anchor and index.start_mark.column == 0 and not isinstance(event, yaml.AliasEvent):
@@ -38,7 +39,7 @@ class _Loader(yaml.SafeLoader):
             try:
                 require_clear(self._key, event.value)
             except UsageError as error:
-                raise UsageError(f"line {event.start_mark.line + 1}: {error}") from None
+                raise UsageError(f"line {line + 1}: {error}") from None
         return super().compose_node(parent, index)
 
     def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:

@@ -19,12 +19,13 @@ _EXPRESSIONS = re.compile(
 
 
 def with_integers(value: Any, name: object = "") -> Any:
-    """Whole numbers such as 1e5 become integers where the name is that of a count, at any depth."""
+    """Whole numbers such as 1e5 and "64" become integers where the name is that of a count, at any depth."""
     if type(value) is dict:
         return {key: with_integers(item, key) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(with_integers(item, name) for item in value)
-    if isinstance(value, float) and value.is_integer() and COUNTS.fullmatch(str(name)):
+    is_whole = value.is_integer() if isinstance(value, float) else isinstance(value, str) and value.isdecimal()
+    if is_whole and COUNTS.fullmatch(str(name)):
         return int(value)
     return value
 
