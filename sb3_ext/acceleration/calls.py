@@ -3,11 +3,11 @@
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import compress
+from itertools import chain, compress
 from typing import Any
 
 import torch as th
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
 from sb3_ext.acceleration.memory import allocate, is_reshaping, is_view, operations
 from sb3_ext.acceleration.pruning import prune
@@ -30,6 +30,11 @@ class Program:
 
     def run_and_record(self, inputs: list[Tensor]) -> tuple[list[Call], Tensor]:
         """Run the graph. Returns the calls that run it again, and the tensor in which they leave its output."""
+        if self._results is None:
+            # fx's own code frees each result after its last use, as eager code does.
+            run = partial(fx.GraphModule(nn.Module(), self._graph).forward, *inputs)
+            output = run()[0].clone()
+            return [lambda: output.copy_(run()[0])], output
         placeholders = self._graph.find_nodes(op="placeholder")
         values: dict[fx.Node, Any] = dict(zip(placeholders, map(Tensor.detach, inputs), strict=True))
         calls = []
@@ -48,7 +53,7 @@ class Program:
                 if op in _ARITHMETIC and isinstance(args[1], int | float) and args[0].dtype == out.dtype == th.float32:
                     # torch would make a tensor of the number at every call.
                     args = (args[0], out.new_tensor(args[1]))
-                writing = _bound(op, args, {**kwargs, "out": out})
+                writing = chain(*(_bound(op, args, {**kwargs, name: out}) for name in ("out", "grad_input")))
                 call, _ = _run_first(writing, _copying(op, args, kwargs, out), TypeError, RuntimeError)
             else:
                 # A binding refuses arguments that it has no signature for before it changes anything.

@@ -9,6 +9,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 # A cache line, and the widest vector.
 _ALIGNMENT = 64
+# The block stays allocated between runs. With more data than this, allocating takes no time beside the arithmetic.
+_LARGEST_BLOCK = 2**25
 
 
 def is_view(op: Any) -> bool:
@@ -47,8 +49,8 @@ def find_owners(graph: fx.Graph) -> dict[fx.Node, set[fx.Node]]:
     return owners
 
 
-def allocate(graph: fx.Graph, lasting: set[fx.Node]) -> dict[fx.Node, Any]:
-    """The tensors for each operation that has new results to write.
+def allocate(graph: fx.Graph, lasting: set[fx.Node]) -> dict[fx.Node, Any] | None:
+    """The tensors for each operation that has new results to write, or None if they are too large to keep.
 
     :param lasting: the operations whose results must survive from one run to the next
     """
@@ -73,7 +75,9 @@ def allocate(graph: fx.Graph, lasting: set[fx.Node]) -> dict[fx.Node, Any]:
         offsets[node] = offset
         places.append((offset, offset + sizes[node], first, last))
 
-    block = th.UntypedStorage(max((place[1] for place in places), default=0), device="cpu")
+    if (size := max((place[1] for place in places), default=0)) > _LARGEST_BLOCK:
+        return None
+    block = th.UntypedStorage(size, device="cpu")
     return {node: _lay_out(node.meta["val"], block, offset) for node, offset in offsets.items()}
 
 

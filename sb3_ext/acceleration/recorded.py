@@ -22,6 +22,7 @@ class Recorded:
 
         module, self._tensors = trace(function, FOR_RECORDING, fusing=False)
         self._program = Program(module.graph)
+        self._calls: list[Callable[[], object]] = []
         self._addresses: list[int] | None = None
 
     def __call__(self) -> Tensor:

@@ -19,6 +19,7 @@ from sb3_ext.acceleration.modes import FUSING
 
 #: Tracing and compiling patch torch for the whole process, and two threads would undo each other's patches.
 PATCHING = threading.RLock()
+_FUSED_ADAM = (th.ops.aten._fused_adam_.tensor_lr, th.ops.aten._fused_adamw_.tensor_lr)
 
 
 class _FakeTwins(TorchFunctionMode):
@@ -35,6 +36,9 @@ class _FakeTwins(TorchFunctionMode):
 
     def __enter__(self) -> "_FakeTwins":
         self._fake_mode = detect_fake_mode()
+        dispatch = self._fake_mode.dispatch
+        # Fused Adam returns nothing. To learn that, this trace's fake mode would run it on real zeros of every size.
+        self._fake_mode.dispatch = lambda op, *rest: None if op in _FUSED_ADAM else dispatch(op, *rest)
         return super().__enter__()
 
     def _twin(self, tensor: th.Tensor) -> th.Tensor:
