@@ -11,7 +11,7 @@ import json
 
 from speed import CASES, PLAIN, SHARED, SMALL, build, in_fresh_process, timed
 
-from sb3_ext.off_policy.algorithm import UPDATES_TO_REPAY
+from sb3_ext.off_policy.learner import UPDATES_TO_REPAY
 
 SIDES = ("stock", "never", "auto")
 # The cheapest eager run, and so the one that compiling helps least: no switches, and an update at every step.

@@ -39,8 +39,13 @@ def assert_same_weights(first, second, atol=0.0):
     th.testing.assert_close(weights(first), weights(second), rtol=0, atol=atol, check_device=False)
 
 
+def built(model, name):
+    """The function, "update" or "act", that the model's runner holds."""
+    return model._runner._built[name][2]
+
+
 def has_changed(model, before):
-    return any(not th.equal(tensor, before[name]) for name, tensor in weights(model).items())
+    return any(not th.equal(tensor, before[name]) for name, tensor in model.policy.named_parameters())
 
 
 class At(BaseCallback):

@@ -1,8 +1,8 @@
 import pytest
 import torch as th
 
-from sb3_ext.acceleration import paths, rewrites, tracing
-from sb3_ext.off_policy import algorithm
+from sb3_ext.acceleration import compiled, rewrites, tracing
+from sb3_ext.off_policy import learner
 from sb3_ext.policy_gradient import sampler
 
 # Tests run side by side, one to a core.
@@ -26,11 +26,11 @@ def traced_not_compiled(monkeypatch):
         graphs.append(module)
         return th.no_grad()(lambda: module(*tensors)[0])
 
-    monkeypatch.setattr(paths, "compile_function", interpret)
+    monkeypatch.setattr(compiled, "compile_function", interpret)
     return graphs
 
 
 @pytest.fixture
 def records_at_once(monkeypatch):
-    monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "recorded", 0)
-    monkeypatch.setitem(sampler.START_UP.calls_to_repay, "recorded", 0)
+    monkeypatch.setitem(learner.UPDATES_TO_REPAY, "recorded", 0)
+    monkeypatch.setitem(sampler.CALLS_TO_REPAY, "recorded", 0)

@@ -15,7 +15,7 @@ from sb3_ext.acceleration.modules import (
     overrides,
 )
 from sb3_ext.acceleration.optimizer import optimizer_fingerprint, optimizer_obstacle, optimizer_step
-from sb3_ext.acceleration.paths import MODES, Plan, accelerate, make_plan
+from sb3_ext.acceleration.runner import MODES, Plan, Runner
 from sb3_ext.acceleration.staging import Staged, upload
 from sb3_ext.acceleration.structure import Structure
 from sb3_ext.acceleration.threads import OneThread, is_small
@@ -24,16 +24,15 @@ __all__ = [
     "MODES",
     "OneThread",
     "Plan",
+    "Runner",
     "Staged",
     "Structure",
-    "accelerate",
     "capture_obstacle",
     "capture_safe",
     "has_hooks",
     "is_fusing",
     "is_listed",
     "is_small",
-    "make_plan",
     "mode_matters",
     "no_autograd",
     "optimizer_fingerprint",

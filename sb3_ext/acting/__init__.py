@@ -1,6 +1,7 @@
-"""From an env's observations to its actions, without SB3's per-step conversions."""
+"""The agents' side of an env: stepping it, reading its masks, and turning its observations into actions."""
 
 from sb3_ext.acting.actor import Actor
-from sb3_ext.acting.masks import as_masks, env_masks
+from sb3_ext.acting.collector import Collector
+from sb3_ext.acting.masks import as_masks
 
-__all__ = ["Actor", "as_masks", "env_masks"]
+__all__ = ["Actor", "Collector", "as_masks"]

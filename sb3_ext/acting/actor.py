@@ -7,12 +7,12 @@ import numpy as np
 import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 
-from sb3_ext.acceleration import Plan, Staged, accelerate, no_autograd
+from sb3_ext.acceleration import Runner, Staged, no_autograd
 from sb3_ext.observations import Observation
 
 
 class Actor:
-    """Calls a tensor function on NumPy arrays of fixed shapes, without gradients, on a plan's path.
+    """Calls a tensor function on NumPy arrays of fixed shapes, without gradients, on the runner's path.
 
     :param function: from the observations, then the other inputs (random numbers, masks or None), to one tensor
     :param examples: arguments like those of every later call
@@ -24,8 +24,7 @@ class Actor:
         self,
         function: Callable[..., th.Tensor],
         examples: Sequence[Observation | None],
-        plan: Plan,
-        device: th.device,
+        runner: Runner,
         parameters: Sequence[th.Tensor],
         stateless: bool = False,
     ) -> None:
@@ -37,7 +36,7 @@ class Actor:
                 return None
             if isinstance(example, dict):
                 return {name: stage(position, name, part) for name, part in example.items()}  # type: ignore[misc]
-            staged = Staged.zeros(example.shape, device, example.dtype)
+            staged = Staged.zeros(example.shape, parameters[0].device, example.dtype)
             self._slots.append((position, key, staged))
             return staged.tensor
 
@@ -47,11 +46,7 @@ class Actor:
             with no_autograd(stateless):
                 return function(*inputs)
 
-        self._act = accelerate(act, plan, device, parameters)
-
-    def __reduce__(self) -> tuple:
-        # An actor is bound to its model's tensors. A copy of the model gets None, and builds its own.
-        return type(None), ()
+        self._act = runner.accelerate(act, parameters)
 
     def __call__(self, *arguments: Any) -> np.ndarray:
         for position, key, staged in self._slots:

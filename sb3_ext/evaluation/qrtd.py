@@ -1,6 +1,6 @@
 """Quantile regression temporal-difference learning (Dabney et al. 2018)."""
 
-from functools import lru_cache
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,45 +9,42 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor, Schedule
-from stable_baselines3.common.utils import polyak_update
-from torch import Tensor
 
-from sb3_ext.arguments import require_integer, require_number
-from sb3_ext.distributions.discrete import Distribution
-from sb3_ext.evaluation.following import AgentFollower
+from sb3_ext.acting.masks import option_counts
+from sb3_ext.acting.stepping import innermost
+from sb3_ext.arguments import require_number
+from sb3_ext.config import Config, given_arguments
+from sb3_ext.evaluation.config import qrtd_config, qrtd_defaults, qrtd_objective
+from sb3_ext.evaluation.following import Follower, as_predictor, check_normalizer, takes_masks
 from sb3_ext.evaluation.policies import QRTD_POLICIES, MlpPolicy
-from sb3_ext.evaluation.scale import ReturnSize
-from sb3_ext.nn.channels import shortest_end
-from sb3_ext.nn.encoders import with_channel_axis
-from sb3_ext.observations import Observation, has_images, space_parts
-from sb3_ext.off_policy.schedule import PerCallSchedule
-from sb3_ext.off_policy.update import Objective
-from sb3_ext.persistence.files import File
-from sb3_ext.q_learning.loss import QLearningLoss
+from sb3_ext.observations import Observation
+from sb3_ext.off_policy import ReplayAlgorithm
+from sb3_ext.off_policy.learner import Learner
+from sb3_ext.off_policy.own_loop import SpacesOnly
+from sb3_ext.off_policy.replay_keeping import Step
 from sb3_ext.q_learning.policy_choice import policy_defaults
-from sb3_ext.replay import PrioritizedReplayBufferSamples
 
-# A table moves one weight for a quantile where a network moves many, so it takes larger steps.
-_LEARNING_RATES = {"table": 1e-2, "network": 2e-3, "images": 2.5e-4}
-_STEPS_PER_UPDATE = 4
 _ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
-_CONTROL_SWITCHES = ("head", "head_kwargs", "dueling", "noisy_std", "cvar_alpha")
 
 
-@lru_cache(maxsize=64)
 def _cvar_weights(n: int, alpha: float) -> np.ndarray:
-    """(n,): the CVaR is linear in ascending quantiles, so each one's weight is the CVaR of a unit vector."""
-    return Distribution(th.eye(n), th.full((n,), 1 / n)).cvar(alpha).numpy()
+    """(n,): each ascending quantile's share of the worst α of the returns."""
+    return (np.clip(alpha * n - np.arange(n), 0, 1) / (alpha * n)).astype(np.float32)
 
 
-class QRTD(AgentFollower):
+def _scale_for(size: float, head: Any, config: Config) -> float | None:
+    return size if size > head.scale.item() * (1 + 1e-7) else None
+
+
+class QRTD(ReplayAlgorithm):
     """Learns the distribution of a fixed agent's discounted return from each state, as equally likely quantiles.
 
     A time limit does not end a return: it is bootstrapped over, as in SB3.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
     :param env: wrapped as the agent expects it
-    :param agent: anything with SB3's ``predict``. It is left unchanged and is not saved; ``load`` takes it too.
+    :param agent: anything with SB3's ``predict``, or a function from one observation to an action. It is left
+        unchanged and is not saved; ``load`` takes it too.
     :param deterministic: passed to the agent's ``predict``
     :param learning_rate: for outputs in units of the largest return; by default it falls linearly to almost 0
     :param buffer_size: the number of transitions kept
@@ -76,14 +73,11 @@ class QRTD(AgentFollower):
     policy_aliases = QRTD_POLICIES
     policy: MlpPolicy
 
-    # The size of returns that the networks were last told of, so that train() need not ask the device.
-    _scale_in_use = 0.0
-
     def __init__(
         self,
         policy: str | type[BasePolicy],
         env: GymEnv | str,
-        agent: PolicyPredictor | None = None,
+        agent: PolicyPredictor | Callable[[Any], Any] | None = None,
         *,
         deterministic: bool = False,
         learning_rate: float | Schedule | None = None,
@@ -107,146 +101,88 @@ class QRTD(AgentFollower):
         accelerate: str = "auto",
         _init_setup_model: bool = True,
     ) -> None:
-        self.agent, self.deterministic = agent, deterministic
-        self.target_update_interval, self.kappa = target_update_interval, kappa
-        self.max_grad_norm, self.accelerate = max_grad_norm, accelerate
-        self._defaults_used = {}
-        self._policy_defaults: dict[str, Any] | None = None
-        self._return_size = ReturnSize(0)
-        self._n_calls = 0
-        super().__init__(
-            policy,
-            env,
-            learning_rate=learning_rate,  # type: ignore[arg-type]
-            buffer_size=buffer_size,
-            learning_starts=learning_starts,
-            batch_size=batch_size,
-            tau=tau,
-            gamma=gamma,
-            train_freq=train_freq,  # type: ignore[arg-type]
-            gradient_steps=gradient_steps,  # type: ignore[arg-type]
-            n_steps=n_steps,
-            policy_kwargs=dict(policy_kwargs or {}),
-            stats_window_size=stats_window_size,
-            tensorboard_log=tensorboard_log,
-            verbose=verbose,
-            device=device,
-            seed=seed,
-            support_multi_env=True,
-            sde_support=False,
-        )
-        if _init_setup_model:
-            if self.env is None:
-                raise ValueError("QRTD needs an env; to open a saved model, use load()")
-            self._required_agent()
-            self._setup_model()
+        arguments = given_arguments(locals())
+        shared = {name: arguments[name] for name in ("tensorboard_log", "verbose", "device")}
+        super().__init__(policy, env, 0.0, support_multi_env=True, sde_support=False, **shared)
+        self.agent, self._follower = agent, Follower()
+        self._finish_construction(arguments)
+        # In a loop of the user's, whoever takes the actions is the agent.
+        if _init_setup_model and not isinstance(innermost(self.env), SpacesOnly):  # type: ignore[arg-type]
+            as_predictor(agent, self.observation_space)
 
-    def _check_arguments(self) -> None:
+    # Building
+
+    def _make_defaults(self) -> dict[str, Any]:
+        return qrtd_defaults(self.observation_space, self._given["policy_kwargs"])
+
+    def _configure(self, given: Mapping[str, Any]) -> Config:
+        return qrtd_config(given, self._defaults, self.n_envs)
+
+    def _make_learner(self) -> Learner:
+        return Learner(self._runner, qrtd_objective, _scale_for)
+
+    def _make_policy(self) -> BasePolicy:
+        space, policy_kwargs = self.observation_space, self._config.policy_kwargs
         if not isinstance(self.action_space, _ACTION_SPACES):
             raise ValueError(f"QRTD cannot store actions from {self.action_space}; flatten them with a wrapper")
         if not issubclass(self.policy_class, MlpPolicy):
             raise ValueError(f"policy ({self.policy_class.__name__}) must subclass {MlpPolicy.__module__}.MlpPolicy")
-        for name in _CONTROL_SWITCHES:
-            if name in self.policy_kwargs:
-                raise ValueError(f"{name} in policy_kwargs cannot apply to QRTD, which does not act; leave it unset")
-        require_integer("n_steps", self.n_steps)
-        require_number("kappa", self.kappa, 0)
-        require_number("target_update_interval", self.target_update_interval, 1)
-        if self.agent is not None and self.env is not None:
-            self._check_agent()
+        if self.env is not None:
+            self._follower.note_env(self.env)
+            if self.agent is not None:
+                self._follower.check(self, self.agent)
+        if "policy" not in self._defaults:
+            self._defaults["policy"] = policy_defaults(space, self.policy_class, policy_kwargs)
+        defaults = self._defaults["policy"]
+        return self.policy_class(space, self.action_space, self.lr_schedule, **policy_kwargs | defaults)
 
-    def _default_learning_rate(self) -> Schedule:
-        """At κ = 0 the loss pulls as hard near its minimum as far from it, so only a falling rate lets it settle."""
-        if has_images(self.observation_space):
-            kind = "images"
-        else:
-            parts = space_parts(self.observation_space)
-            one_hot = all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in parts)
-            kind = "table" if one_hot and self.policy_kwargs.get("net_arch") in ([], ()) else "network"
-        return PerCallSchedule(_LEARNING_RATES[kind], _LEARNING_RATES[kind] / 1000)
+    # Following the agent
 
-    def _setup_model(self) -> None:
-        self._check_arguments()
-        self._settle("learning_rate", self._default_learning_rate())
-        self._settle_replay_ratio(_STEPS_PER_UPDATE)
-        self._settle_replay(self.n_steps, "uniform")
-        if self._policy_defaults is None:
-            self._policy_defaults = policy_defaults(self.observation_space, self.policy_class, self.policy_kwargs)
-        self._policy_defaults = with_channel_axis(
-            self._policy_defaults, self.observation_space, self.policy_kwargs, shortest_end
-        )
-        with self._temporarily(policy_kwargs=self.policy_kwargs | self._policy_defaults):
-            super()._setup_model()
+    def _return_to_env(self, reset_num_timesteps: bool) -> bool:
+        if self.env is not None:
+            self._follower.note_env(self.env)
+            self._follower.check(self, self.agent)
+            check_normalizer(self, self.agent)
+        if resets_env := super()._return_to_env(reset_num_timesteps):
+            self._follower.agent_state = None
+        return resets_env
 
-    # Learning
+    def _enter_env(self, use_masking: bool | None, *args: Any) -> Any:
+        if use_masking and not takes_masks(as_predictor(self.agent, self.observation_space)):
+            raise ValueError("use_masking (True) needs an agent whose predict takes action_masks; leave it unset")
+        return super()._enter_env(use_masking, *args)
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> Any:
-        result = super()._setup_learn(*args, **kwargs)
-        if len(self._return_size.sums) != self.n_envs:
-            self._return_size = ReturnSize(self.n_envs, self._return_size.largest)
-        self._scale_in_use = 0.0
-        return result
+    def _mask_width(self) -> int:
+        has_use = self.agent is None or takes_masks(as_predictor(self.agent, self.observation_space))
+        return sum(option_counts(self.action_space)) if has_use else 0
 
-    def _store_transition(
+    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> np.ndarray:
+        return self._follower(self, obs, masks)
+
+    def _store(self, buffer: ReplayBuffer, step: Step) -> None:
+        # Whatever is done is the policy that is evaluated.
+        super()._store(buffer, step._replace(off_policy=None))
+        self._last_episode_starts = step.dones
+
+    def predict(
         self,
-        replay_buffer: ReplayBuffer,
-        buffer_action: np.ndarray,
-        new_obs: Any,
-        reward: np.ndarray,
-        dones: np.ndarray,
-        infos: list[dict[str, Any]],
-    ) -> None:
-        super()._store_transition(replay_buffer, buffer_action, new_obs, reward, dones, infos)
-        terminated = [i for i, done in enumerate(dones.tolist()) if done and not infos[i].get("TimeLimit.truncated")]
-        self._return_size.add(reward, terminated, self.gamma)
+        observation: Observation,
+        state: tuple[np.ndarray, ...] | None = None,
+        episode_start: np.ndarray | None = None,
+        deterministic: bool = False,
+        **kwargs: Any,
+    ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
+        """The agent's own ``predict``, so that ``evaluate_policy`` and ``EvalCallback`` score the agent.
 
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
-        """As for the Q-learning agents. A model that has seen no reward takes the size of returns from the buffer.
-
-        :param path: a file from ``save_replay_buffer``, collected with the same agent
-        :param truncate_last_traj: as for the Q-learning agents
+        :param observation: one observation or a batch
+        :param state: a recurrent agent's
+        :param episode_start: true where a recurrent agent's state is to be reset
+        :param deterministic: passed to the agent, whatever QRTD was constructed with
+        :param kwargs: passed to the agent, such as ``action_masks``
+        :return: the agent's actions and next state
         """
-        super().load_replay_buffer(path, truncate_last_traj)
-        buffer = self.replay_buffer
-        assert buffer is not None
-        if self._return_size.largest == 0:
-            size, n_rows = ReturnSize(self.n_envs), buffer.size()
-            terminated = np.asarray(buffer.dones[:n_rows]) > np.asarray(buffer.timeouts[:n_rows])
-            for rewards, ends in zip(np.asarray(buffer.rewards[:n_rows]), terminated, strict=True):
-                size.add(rewards, np.flatnonzero(ends).tolist(), self.gamma)
-            self._return_size.largest = size.largest
-
-    def _objective(self, batch_size: int) -> Objective:
-        require_number("kappa", self.kappa, 0)
-        with_one_action = QLearningLoss(*self.policy.networks, double_q=False, head_arguments={"kappa": self.kappa})
-
-        def loss(batch: PrioritizedReplayBufferSamples, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-            return with_one_action(batch._replace(actions=th.zeros_like(batch.dones), next_action_masks=None), *others)
-
-        return Objective(loss)
-
-    def _objective_constants(self) -> tuple:
-        return (self.kappa,)
-
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Take gradient steps on the quantile regression loss.
-
-        :param gradient_steps: how many
-        :param batch_size: transitions in each
-        """
-        if self._return_size.largest > self._scale_in_use:
-            self._scale_in_use = self._return_size.largest
-            self.policy.grow_scale(self._scale_in_use)
-            self.logger.record("train/return_scale", self._scale_in_use)
-        super().train(gradient_steps, batch_size)
-
-    def _on_step(self) -> None:
-        self._n_calls += 1
-        if self._n_calls % max(self.target_update_interval // self.n_envs, 1) == 0:
-            online, target = self.policy.networks
-            polyak_update(online.parameters(), target.parameters(), self.tau)
-            for source, copy in zip(online.buffers(), target.buffers(), strict=True):
-                copy.copy_(source)
+        kwargs |= {"state": state, "episode_start": episode_start, "deterministic": deterministic}
+        return self._follower.predict(self, self.agent, observation, **kwargs)
 
     # Questions to a trained model
 
@@ -295,4 +231,4 @@ class QRTD(AgentFollower):
         return values, np.full_like(values, 1 / values.shape[-1])
 
     def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_scale_in_use"]
+        return [*super()._excluded_save_params(), "agent"]

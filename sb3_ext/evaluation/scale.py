@@ -6,7 +6,6 @@ suit every task if the network's outputs are multiplied by the size of the retur
 
 from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from sb3_ext.acceleration import capture_safe
@@ -15,20 +14,6 @@ from sb3_ext.q_learning.heads.quantile import QuantileHead
 
 # Until a reward arrives, every quantile is as good as 0.
 _INITIAL_SCALE = 1e-12
-
-
-class ReturnSize:
-    """The largest |Σₖ γᵏ rₜ₋ₖ| so far: summed backwards, it is known at once and is about as large as a return."""
-
-    def __init__(self, n_envs: int, largest: float = 0.0) -> None:
-        self.sums, self.largest = np.zeros(n_envs), largest
-
-    def add(self, rewards: np.ndarray, terminated: list[int], gamma: float) -> None:
-        """:param terminated: the envs whose episodes did. A time limit is bootstrapped over, so the sum runs on."""
-        self.sums = gamma * self.sums + rewards
-        self.largest = max(self.largest, *map(abs, self.sums.tolist()))
-        if terminated:
-            self.sums[terminated] = 0.0
 
 
 @capture_safe

@@ -1,11 +1,8 @@
 """The linear layer of the Q-networks."""
 
 from torch import nn
-from torch.nn import functional as F
 
 from sb3_ext.acceleration import capture_safe
-
-affine = F.linear
 
 
 @capture_safe

@@ -7,9 +7,10 @@ import math
 
 import torch as th
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from sb3_ext.acceleration import capture_safe
-from sb3_ext.nn.linear import Linear, affine
+from sb3_ext.nn.linear import Linear
 
 
 @capture_safe
@@ -30,7 +31,7 @@ class NoisyLinear(Linear):
         if noise_in is None or noise_out is None:
             return super().forward(inputs)
         weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
-        return affine(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
+        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
 
 
 @capture_safe

@@ -1,104 +1,203 @@
-"""``train`` for agents that learn from replay, and the choice of its path."""
+"""The SB3 class of every agent that learns from replay. ``learn`` and ``observe`` feed the same step."""
 
 import gc
-import math
+import time
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from collections import deque
+from functools import partial
+from typing import Any, TypeVar
 
+import numpy as np
 import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.type_aliases import MaybeCallback, TrainFreq, TrainFrequencyUnit
-from stable_baselines3.common.utils import update_learning_rate
-from torch.utils.hooks import RemovableHandle
+from stable_baselines3.common.logger import Logger
+from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
+from stable_baselines3.common.utils import configure_logger, should_collect_more_steps, update_learning_rate
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from sb3_ext.acceleration import (
-    MODES,
-    Plan,
-    Structure,
-    capture_obstacle,
-    has_hooks,
-    make_plan,
-    mode_matters,
-    optimizer_obstacle,
-)
-from sb3_ext.acceleration.start_up import StartUp
-from sb3_ext.arguments import require_choice, require_integer, require_number, require_zero_based
-from sb3_ext.off_policy.replay_keeping import ReplayKeeper
-from sb3_ext.off_policy.schedule import PerCallSchedule
-from sb3_ext.off_policy.update import STATISTICS, Objective, ReplayUpdate
+from sb3_ext.acceleration import Plan, Runner
+from sb3_ext.acting import as_masks
+from sb3_ext.acting.stepping import with_final_observations
+from sb3_ext.arguments import require_integer
+from sb3_ext.config import Config
+from sb3_ext.observations import Observation
+from sb3_ext.off_policy.config import BUFFER_SHAPE
+from sb3_ext.off_policy.learner import UPDATES_TO_REPAY, Learner
+from sb3_ext.off_policy.own_loop import OwnLoop, SpacesOnly
+from sb3_ext.off_policy.replay_keeping import ReplayKeeper, Step, make_buffer, store
+from sb3_ext.off_policy.schedule import Annealing, PerCallSchedule, Rollout
+from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.persistence.files import File
 from sb3_ext.replay import PrioritizedReplayBuffer
-from sb3_ext.replay.normalization import normalized_keys
+from sb3_ext.replay.stock import cut_open_episodes
 
-#: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
-UPDATES_TO_REPAY = {"recorded": 500, "compiled": 24_000, "cuda_graph": 50}
-# With a tenth of the updates done counted too, a start-up adds at most a tenth to the time spent.
-_START_UP = StartUp(UPDATES_TO_REPAY, weight_of_done=0.1)
+SelfReplay = TypeVar("SelfReplay", bound="ReplayAlgorithm")
+
 # With train_freq in episodes the number of updates is unknown, so assume long episodes.
 _ASSUMED_EPISODE_STEPS = 1000
-# Past this many changes to the step's constants, "auto" stops compiling each new version.
-_MAX_CHANGES = 3
 # A buffer that is worth the tenth of a second that a garbage collection takes.
 _LARGE_BYTES = 2**28
+_LOG_INTERVAL = 4
 
 
-class ReplayAlgorithm(ReplayKeeper):
-    """A subclass supplies ``_objective`` and ``_objective_constants``, and its policy lists ``networks``."""
+class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
+    """A subclass supplies the config, the policy, the learner's objective, and ``_choose_actions``."""
 
-    accelerate: str
-    max_grad_norm: float | None
+    policy: Any
+    replay_buffer: ReplayBuffer
+    _learner: Learner
+    _n_calls = 0
 
-    # ε and β follow the progress times this, so that a further learn() does not wind them back.
-    _anneal_scale = 1.0
-    _progress_at_call = 1.0
-    # Saved, so that a resumed run takes the path that it began on.
-    _paths_repaid: Sequence[str] = ()
-
-    def _objective(self, batch_size: int) -> Objective:
+    def _make_policy(self) -> BasePolicy:
         raise NotImplementedError
 
-    def _objective_constants(self) -> tuple:
-        """The attributes that ``_objective`` builds into its loss."""
+    def _make_learner(self) -> Learner:
         raise NotImplementedError
 
-    def _settle_replay_ratio(self, steps_per_update: int) -> None:
-        """Default ``train_freq`` and ``gradient_steps`` so that the ratio holds for any number of envs."""
-        common = math.gcd(steps_per_update, self.n_envs)
-        if isinstance(self.train_freq, TrainFreq) and self.train_freq.unit == TrainFrequencyUnit.STEP:
-            self.train_freq = self.train_freq.frequency
-        if self._is_given("train_freq"):
-            self._settle("gradient_steps", 1)
-            return
-        if not self._is_given("gradient_steps") and self._defaults_used.get("n_envs") != self.n_envs:
-            self.train_freq = self.gradient_steps = None  # type: ignore[assignment]
-        self._settle("train_freq", steps_per_update // common)
-        self._settle("gradient_steps", self.n_envs // common)
-        self._defaults_used["n_envs"] = self.n_envs
+    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> np.ndarray:
+        raise NotImplementedError
 
-    def _setup_model(self) -> None:
-        require_zero_based(self.observation_space)
-        require_choice("accelerate", self.accelerate, MODES)
-        for name, minimum in (("buffer_size", 1), ("batch_size", 1), ("gradient_steps", -1)):
-            require_integer(name, getattr(self, name), minimum)
-        require_number("learning_starts", self.learning_starts, 0)
-        require_number("gamma", self.gamma, 0, 1)
-        require_number("tau", self.tau, 0, 1, above_low=True)
-        if not callable(self.learning_rate):
-            require_number("learning_rate", self.learning_rate, 0)
-        if self.max_grad_norm not in (None, math.inf):
-            require_number("max_grad_norm", self.max_grad_norm, 0, above_low=True)
-        super()._setup_model()
-        require_integer("train_freq", self.train_freq.frequency)  # type: ignore[union-attr]
+    def _mask_width(self) -> int:
+        """The length of an action mask, or 0 if the agent has no use for masks."""
+        raise NotImplementedError
 
-        self._update: ReplayUpdate | None = None
-        self._update_key: tuple = ()
-        self._plan = Plan("eager", "")
-        self._plan_key: tuple = ()
-        self._structure: Structure | None = None
-        self._n_changes = 0
-        self._updates_since_setup = 0
-        self._running: tuple[th.Tensor, int] | None = None
+    # Building
+
+    def _finish_construction(self, arguments: dict[str, Any]) -> None:
+        self._runner = Runner(UPDATES_TO_REPAY)
+        self._learner = self._make_learner()
+        self._keeper, self._own_loop = ReplayKeeper(), OwnLoop()
+        self._rollout, self._annealing = Rollout(), Annealing()
+        super()._finish_construction(arguments)
+
+    @classmethod
+    def from_spaces(
+        cls: type[SelfReplay],
+        policy: str | type[BasePolicy],
+        observation_space: spaces.Space,
+        action_space: spaces.Space,
+        n_envs: int = 1,
+        total_timesteps: int | None = None,
+        **kwargs: Any,
+    ) -> SelfReplay:
+        """A model with no env, for a loop of your own that calls ``act`` and ``observe``.
+
+        :param policy: as in the constructor
+        :param observation_space: the space of one observation
+        :param action_space: the space of one action
+        :param n_envs: how many steps each call takes side by side
+        :param total_timesteps: the length of the run, which only schedules of your own need
+        :param kwargs: the constructor's other arguments
+        """
+        require_integer("n_envs", n_envs)
+        for name, space in (("observation_space", observation_space), ("action_space", action_space)):
+            if not isinstance(space, spaces.Space):
+                raise ValueError(f"{name} ({space!r}) must be a Gymnasium space")
+        model = cls(policy, SpacesOnly(n_envs, observation_space, action_space), **kwargs)  # type: ignore[arg-type]
+        model.env = None
+        if total_timesteps is not None:
+            require_integer("total_timesteps", total_timesteps)
+            model._total_timesteps = total_timesteps
+        return model
+
+    def _build(self) -> None:
+        if self.replay_buffer is None:
+            self._new_buffer()
+        self.policy = self._make_policy().to(self.device)
+
+    def _new_buffer(self) -> None:
+        config = self._config
+        self.replay_buffer = make_buffer(self, config, config.buffer_size, config.replay_buffer_class)
+        self._configure_buffer()
+
+    def _configure_buffer(self) -> None:
+        annealed = 1 - self._annealing.left("beta", self._current_progress_remaining)
+        self._keeper.configure(self.replay_buffer, self._config, annealed)
+
+    # Settings
+
+    def _changes_made_elsewhere(self) -> dict[str, Any]:
+        return super()._changes_made_elsewhere() | self._keeper.settings_written_on(self.replay_buffer)
+
+    def _require_changeable(self, name: str, config: Config) -> None:
+        super()._require_changeable(name, config)
+        if name in BUFFER_SHAPE and self.replay_buffer is not None and self.replay_buffer.size():
+            raise ValueError(
+                f"cannot set {name} to {config.values[name]!r}: the replay buffer already holds transitions; "
+                "set model.replay_buffer = None first, to start with an empty one"
+            )
+
+    def _follow(self, changed: set[str]) -> None:
+        super()._follow(changed)
+        if changed & BUFFER_SHAPE and (self.replay_buffer is None or not self.replay_buffer.size()):
+            self._new_buffer()
+        if "per_beta" in changed:
+            self._annealing.to_restart.add("beta")
+        self._configure_buffer()
+
+    @property
+    def plan(self) -> Plan:
+        """The path that acting and learning take (``plan.path``), and why (``plan.reason``)."""
+        return self._check_path()
+
+    def _check_path(self) -> Plan:
+        return self._runner.check(self._config.accelerate, self.policy.networks, self.policy.optimizer)
+
+    @property
+    def _normalizer(self) -> VecNormalize | None:
+        """The ``VecNormalize`` whose raw values the buffer holds.
+
+        Under a wrapper that changes its observations, such as ``VecFrameStack``, the buffer holds what the agent saw.
+        """
+        env = self._vec_normalize_env
+        return env if env is not None and _shapes(env.observation_space) == _shapes(self.observation_space) else None
+
+    # SB3's loop
+
+    def learn(
+        self: SelfReplay,
+        total_timesteps: int,
+        callback: MaybeCallback = None,
+        log_interval: int | None = _LOG_INTERVAL,
+        tb_log_name: str | None = None,
+        reset_num_timesteps: bool = True,
+        progress_bar: bool = False,
+        use_masking: bool | None = None,
+    ) -> SelfReplay:
+        """As in SB3.
+
+        :param tb_log_name: the name of the TensorBoard run; the algorithm's name by default
+        :param use_masking: whether to obey the env's action masks; by default, if it has any
+        """
+        total_timesteps, callback = self._setup_learn(
+            total_timesteps, callback, reset_num_timesteps, tb_log_name or self.algorithm_name, progress_bar
+        )
+        env = self._enter_env(use_masking, self._mask_width(), self._mask_obstacle())
+        callback.on_training_start(locals(), globals())
+        with self._collector.running(env):
+            while self.num_timesteps < total_timesteps or self._rollout.n_steps:
+                config = self.config
+                rollout = self.collect_rollouts(
+                    env,
+                    callback=callback,
+                    train_freq=config.train_freq,
+                    replay_buffer=self.replay_buffer,
+                    action_noise=self.action_noise,
+                    learning_starts=config.learning_starts,
+                    log_interval=log_interval,
+                )
+                if not rollout.continue_training:
+                    break
+                self._train_if_due(rollout.episode_timesteps, act_first=self.num_timesteps < total_timesteps)
+            self._finish_training()
+        callback.on_training_end()
+        return self
 
     def _setup_learn(
         self,
@@ -106,173 +205,368 @@ class ReplayAlgorithm(ReplayKeeper):
         callback: MaybeCallback = None,
         reset_num_timesteps: bool = True,
         *args: Any,
-        **kw: Any,
+        **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
-        self._convert_train_freq()
-        left = 1.0 if reset_num_timesteps else self._left_to_anneal()
-        result = super()._setup_learn(total_timesteps, callback, reset_num_timesteps, *args, **kw)
+        config, progress_before = self.config, self._current_progress_remaining
+        self._own_loop.is_running = False
+        resets_env = self._return_to_env(reset_num_timesteps)
+        if self.replay_buffer is None:
+            self._new_buffer()
+        if resets_env:
+            self._rollout.early_actions = None
+            cut_open_episodes(self.replay_buffer)
+        if reset_num_timesteps:
+            self._rollout.clear()
+            self._keeper.refill_until = 0
+        # For its memory-saving layout, SB3's off-policy class would turn the newest step into a termination.
+        parent = BaseAlgorithm if isinstance(self.replay_buffer, PrioritizedReplayBuffer) else OffPolicyAlgorithm
+        result = parent._setup_learn(self, total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
+        self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         if not self._resuming:
-            self._progress_at_call = self._current_progress_remaining or 1.0
-            self._anneal_scale = left / self._progress_at_call
-            budgeted, done = self._updates_budgeted(), self._updates_since_setup
-            self._paths_repaid = _START_UP.repaid(budgeted, done, self._paths_repaid)
+            self._annealing.start_call(
+                None if reset_num_timesteps else progress_before, self._current_progress_remaining
+            )
+        self._start_run()
         if (
             reset_num_timesteps
-            and 0 < total_timesteps <= self.learning_starts
-            and not self._is_given("learning_starts")
+            and 0 < total_timesteps <= config.learning_starts
+            and config.given["learning_starts"] is None
         ):
             warnings.warn(
-                f"learn({total_timesteps}) will make no update, since learning_starts is {self.learning_starts} by "
+                f"learn({total_timesteps}) will make no update, since learning_starts is {config.learning_starts} by "
                 "default; train for longer, or set learning_starts",
-                stacklevel=5,
+                stacklevel=3,
             )
-        self._plan_key = ()
-        self._follow_structure()
         return result
 
-    def _follow_structure(self) -> None:
-        """A layer that the user has replaced or adjusted calls for a new plan, update and actor."""
-        if self._structure is None or self._structure.root is not self.policy or self._structure.has_changed():
-            self._structure, self._plan_key, self._plan.failed = Structure(self.policy), (), False
+    def _start_run(self) -> None:
+        """What ``learn`` and a user's loop both begin with."""
+        self._runner.verbose, steps_left = self.verbose, self._total_timesteps - self.num_timesteps
+        if steps_left > 0 and isinstance(self.replay_buffer, PrioritizedReplayBuffer):
+            self.replay_buffer.expect(steps_left)
+        if self._own_loop.is_running and steps_left <= 0:
+            self._runner.expect(None)
+        elif not self._resuming:
+            self._runner.expect(self._updates_from(self.num_timesteps))
+        if self.num_timesteps == 0:
+            self._keeper.run_id = int(self._random.generator.integers(2**62))
+        self._keeper.wait_for_refill(self.replay_buffer, self._config, self.num_timesteps)
+        self._keeper.loaded_stamp = None
 
-    def _left_to_anneal(self) -> float:
-        """Like SB3's progress, from 1 to 0, but never rising until the step count is reset."""
-        return self._current_progress_remaining * self._anneal_scale
-
-    def _updates_budgeted(self) -> float:
-        assert isinstance(self.train_freq, TrainFreq)
-        steps = self._total_timesteps - max(self.num_timesteps, self.learning_starts)
+    def _updates_from(self, step: int) -> float:
+        """The updates that the budget allows from a step on."""
+        n_steps = self._total_timesteps - max(step, self.learning_starts)
+        frequency, unit = self._config.train_freq
         if self.gradient_steps < 0:
-            return steps
-        unit = self.n_envs if self.train_freq.unit == TrainFrequencyUnit.STEP else _ASSUMED_EPISODE_STEPS
-        return steps * self.gradient_steps / (self.train_freq.frequency * unit)
+            return n_steps
+        steps_per_unit = self.n_envs if unit == TrainFrequencyUnit.STEP else _ASSUMED_EPISODE_STEPS
+        return n_steps * self.gradient_steps / (frequency * steps_per_unit)
 
-    @property
-    def plan(self) -> Plan:
-        """The path that acting and learning take (``plan.path``), and why (``plan.reason``)."""
-        # torch numbers every hook that is registered, which makes for a cheap sign that there may be a new one.
-        key = (self.accelerate, RemovableHandle.next_id, self.policy.optimizer, self._n_changes > _MAX_CHANGES)
-        if key != self._plan_key:
-            self._choose_plan()
-            self._plan_key = key
-        return self._plan
+    def _mask_obstacle(self) -> str | None:
+        if isinstance(self.replay_buffer, PrioritizedReplayBuffer):
+            return None
+        return f"{type(self.replay_buffer).__name__} cannot store them; leave replay_buffer_class unset"
 
-    def _choose_plan(self) -> None:
-        networks: Any = self.policy.networks
-        self._mode_matters = mode_matters(networks[0])
-        self._optimizer_obstacle = optimizer_obstacle(self.policy.optimizer)
-        obstacle = self._optimizer_obstacle or ("the network has hooks" if any(map(has_hooks, networks)) else None)
-        doubt = capture_obstacle(networks[0])
-        if self._n_changes > _MAX_CHANGES:
-            doubt = "settings that the update is built on keep changing"
-        if self._plan.failed and self.accelerate == "auto":
-            return
-        drawbacks = _START_UP.drawbacks(self._paths_repaid, networks[0].parameters())
-        plan = make_plan(self.accelerate, self.device, drawbacks, obstacle=obstacle, doubt=doubt)
-        if self.verbose >= 1 and plan != self._plan:
-            print(plan)
-        self._plan = plan
+    def collect_rollouts(
+        self,
+        env: VecEnv,
+        callback: BaseCallback,
+        train_freq: TrainFreq,
+        replay_buffer: ReplayBuffer,
+        action_noise: ActionNoise | None = None,
+        learning_starts: int = 0,
+        log_interval: int | None = None,
+    ) -> RolloutReturn:
+        """As in SB3, except that an interrupted rollout carries on where it stopped."""
+        self._require_countable(train_freq)
+        if self.policy.training:
+            self.policy.set_training_mode(False)
+        callback.on_rollout_start()
+        position, normalizer, continue_training = self._rollout, self._normalizer, True
+        # A callback may load another buffer, which then takes the place of the model's.
+        other_buffer = None if replay_buffer is self.replay_buffer else replay_buffer
+        while continue_training and should_collect_more_steps(train_freq, position.n_steps, position.n_episodes):
+            early = position.early_actions
+            actions, buffer_actions = early or self._sample_action(learning_starts, action_noise, env.num_envs)
+            new_obs, rewards, dones, infos = self._collector.step(env, actions, normalizer)
+            if early:
+                position.early_actions = None
+                self._finish_training()
+            self.num_timesteps += env.num_envs
+            position.n_steps += 1
+            num_collected_steps, num_collected_episodes = position.n_steps, position.n_episodes
+            step = (buffer_actions, new_obs, rewards, dones, infos)
+            take_in = partial(self._take_env_step, other_buffer, step, log_interval)
+            continue_training = self._collector.show(callback, locals(), take_in)
 
-    def _current_update(self, batch_size: int) -> ReplayUpdate:
-        """The update for the model as it is now, which a callback may have changed."""
-        buffer, update = self.replay_buffer, self._update
-        assert buffer is not None
-        if self._plan.path != "eager":
-            self._follow_structure()
-        path, normalizer = self.plan.path, self._vec_normalize_env
-        constants = (
-            batch_size,
-            self.n_steps,
-            self._objective_constants(),
-            normalized_keys(normalizer),
-            self._structure,
-            update and update.optimizer_step.constants(),
-        )
-        layout = buffer.layout() if isinstance(buffer, PrioritizedReplayBuffer) else buffer
-        parts = (path, self._optimizer_obstacle, self.policy.optimizer, layout, normalizer)
-        if update is None or (constants, parts) != self._update_key:
-            require_integer("batch_size", batch_size)
-            self._n_changes += update is not None and constants != self._update_key[0]
-            self._drop_update()
-            self._update = update = ReplayUpdate(
-                self._objective(batch_size),
-                self.policy.optimizer,
-                buffer,
-                normalizer,
-                batch_size,
-                self.plan,
-                list(self.policy.parameters()),
+        rollout = RolloutReturn(position.n_steps * env.num_envs, position.n_episodes, continue_training)
+        if continue_training:
+            callback.on_rollout_end()
+            position.clear()
+        return rollout
+
+    def _require_countable(self, train_freq: TrainFreq) -> None:
+        if self.n_envs > 1 and train_freq.unit != TrainFrequencyUnit.STEP:
+            raise ValueError(f"train_freq in episodes needs a single env, not {self.n_envs}; count it in steps")
+
+    def _sample_action(
+        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        obs: Any = self._last_obs
+        actions = self._choose_actions(obs, self._collector.masks, self.num_timesteps < learning_starts)
+        return actions, actions
+
+    def _take_env_step(self, other_buffer: ReplayBuffer | None, step: tuple, log_interval: int | None) -> None:
+        self._store_transition(self.replay_buffer if other_buffer is None else other_buffer, *step)
+        *_, dones, infos = step
+        self._after_step(dones, infos, log_interval)
+
+    def _store_transition(
+        self,
+        replay_buffer: ReplayBuffer,
+        buffer_action: np.ndarray,
+        new_obs: Any,
+        reward: np.ndarray,
+        dones: np.ndarray,
+        infos: list[dict[str, Any]],
+    ) -> None:
+        """Store the env's step without its normalisation, and with the observation that it really led to."""
+        normalizer = self._normalizer
+        if normalizer is not None:
+            reward = normalizer.get_original_reward()
+            normalizer = normalizer if normalizer.norm_obs else None
+        obs: Any = self._last_obs if normalizer is None else self._last_original_obs
+        raw_new_obs: Any = new_obs if normalizer is None else normalizer.get_original_obs()
+        ended = dones.nonzero()[0].tolist()
+        next_obs = with_final_observations(raw_new_obs, ended, infos, normalizer) if ended else raw_new_obs
+        next_masks = self._collector.note_step(self.env, dones, infos)  # type: ignore[arg-type]
+        self._store(replay_buffer, Step(obs, buffer_action, reward, next_obs, dones, infos, next_masks))
+        self._last_obs, self._last_original_obs = new_obs, raw_new_obs
+
+    # The user's loop
+
+    def act(self, obs: Observation, action_masks: np.ndarray | None = None) -> Any:
+        """The action to take while learning, which explores. ``predict(deterministic=True)`` gives the best one.
+
+        :param obs: one observation, or with several envs a batch of ``n_envs``
+        :param action_masks: true for the allowed actions; one mask, or one for each env
+        :return: one action, or a batch
+        """
+        obs = self._own_loop.observations(self, obs)
+        masks = None if action_masks is None else as_masks(action_masks, self.n_envs, self._checked_mask_width())
+        config = self._enter_own_loop()
+        seen: Any = obs if self._normalizer is None else self._normalizer.normalize_obs(obs)
+        actions = self._choose_actions(seen, masks, self.num_timesteps < config.learning_starts)
+        self._own_loop.proposal = obs, masks, actions.copy()
+        return actions[0] if self.n_envs == 1 else actions
+
+    def observe(
+        self,
+        obs: Observation,
+        action: Any,
+        reward: Any,
+        next_obs: Observation,
+        terminated: Any,
+        truncated: Any,
+        next_action_masks: np.ndarray | None = None,
+    ) -> None:
+        """Learn from one step, as ``learn`` does after each env step. With several envs, each argument is a batch.
+
+        Bad input raises ``ValueError``, and nothing is stored.
+
+        :param obs: the observation acted on
+        :param action: the action that was really taken, which need not be the one from ``act``
+        :param reward: what the step paid
+        :param next_obs: what it led to; at the end of an episode, the final observation
+        :param terminated: whether the task ended
+        :param truncated: whether the episode was cut short, as by a time limit
+        :param next_action_masks: true for the actions allowed in ``next_obs``
+        """
+        width = 0 if next_action_masks is None else self._checked_mask_width()
+        config = self._enter_own_loop()
+        arguments = (obs, action, reward, next_obs, terminated, truncated, next_action_masks)
+        step, restarted = self._own_loop.step(self, width, *arguments)
+        if restarted.any():
+            cut_open_episodes(self.replay_buffer, restarted)
+        self._store(self.replay_buffer, step)
+        self._own_loop.note(step, restarted)
+        self.num_timesteps += self.n_envs
+        position = self._rollout
+        position.n_steps += 1
+        self._after_step(step.dones, step.infos, _LOG_INTERVAL)
+        if not should_collect_more_steps(config.train_freq, position.n_steps, position.n_episodes):
+            n_steps = position.n_steps * self.n_envs
+            position.clear()
+            self._train_if_due(n_steps, act_first=False)
+
+    def _checked_mask_width(self) -> int:
+        obstacle = self._mask_obstacle() if self._mask_width() else f"the agent cannot use them on {self.action_space}"
+        if obstacle:
+            raise ValueError(f"Action masks were given, but {obstacle}")
+        return self._mask_width()
+
+    def _enter_own_loop(self) -> Config:
+        config, loop = self.config, self._own_loop
+        if self.replay_buffer is None:
+            self._new_buffer()
+        if not self._total_timesteps and (schedule := self._schedule_over_the_run(config)):
+            raise ValueError(
+                f"{schedule} depends on the length of the run, which a loop of your own does not tell; "
+                "pass total_timesteps to from_spaces, or leave it unset"
             )
-            self._update_key = ((*constants[:-1], update.optimizer_step.constants()), (self.plan.path, *parts[1:]))
-        return update
+        if loop.is_running and loop.is_set_up:
+            return config
+        self._require_countable(config.train_freq)
+        is_new = not loop.is_running or len(loop.returns) != self.n_envs
+        if is_new:
+            loop.start(self.n_envs)
+            # The model's env, if it has one, no longer stands where the buffer ends.
+            self._collector.is_in_step, self._rollout.early_actions = False, None
+        if is_new or self.num_timesteps:
+            self._start_run()
+        if self.ep_info_buffer is None:
+            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=config.stats_window_size) for _ in range(2))
+        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
+        loop.is_set_up = True
+        return config
 
-    def _drop_update(self) -> None:
-        if self._update is not None:
-            self._update.close()
-        self._update, self._update_key = None, ()
+    def _schedule_over_the_run(self, config: Config) -> str | None:
+        """The name of a setting that the user gave and that changes with SB3's progress, if there is one."""
+        if callable(config.given["learning_rate"]) and self.lr_schedule(1.0) != self.lr_schedule(0.0):
+            return "learning_rate"
+        is_annealed = config.given["per_final_beta"] is not None and config.per_final_beta != config.per_beta
+        return "per_final_beta" if is_annealed else None
 
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
-        old = self.replay_buffer
-        is_large = (
-            isinstance(old, PrioritizedReplayBuffer) and old.sampler.size * old.storage.item_bytes() > _LARGE_BYTES
-        )
-        del old
-        super().load_replay_buffer(path, truncate_last_traj)
-        self._drop_update()
-        if is_large:
-            # A finished run's callbacks hold the old buffer in a cycle, and the new one may need its room.
-            gc.collect()
+    # What follows every step, whoever made it
+
+    def _store(self, buffer: ReplayBuffer, step: Step) -> None:
+        store(buffer, step)
+        if step.next_masks is not None and "masks" not in self.trained_with:
+            self._note_inputs(step.next_masks)
+
+    def _after_step(self, dones: np.ndarray, infos: list[dict[str, Any]], log_interval: int | None) -> None:
+        self._update_info_buffer(infos, dones)
+        if self._total_timesteps:
+            self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
+        self._on_step()
+        for done in dones.tolist():
+            if done:
+                self._rollout.n_episodes += 1
+                self._episode_num += 1
+                if log_interval is not None and self._episode_num % log_interval == 0:
+                    self.dump_logs()
+
+    def _on_step(self) -> None:
+        config = self.config
+        self._n_calls += 1
+        if self._n_calls % max(config.target_update_interval // self.n_envs, 1) == 0:
+            self._learner.copy_target(self.policy, config.tau)
+
+    def _train_if_due(self, n_steps_collected: int, act_first: bool) -> None:
+        config = self._config
+        gradient_steps = config.gradient_steps if config.gradient_steps >= 0 else n_steps_collected
+        if gradient_steps > 0 and self.num_timesteps > max(config.learning_starts, self._keeper.refill_until):
+            if act_first and self._overlaps():
+                self._rollout.early_actions = self._sample_action(config.learning_starts, None, self.n_envs)
+            self.train(batch_size=config.batch_size, gradient_steps=gradient_steps)
+
+    def _overlaps(self) -> bool:
+        """Whether the env can step while the device works on an update."""
+        return self.device.type == "cuda"
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        """Take gradient steps on batches from the replay buffer.
+
+        :param gradient_steps: how many
+        :param batch_size: transitions in each
+        """
+        if gradient_steps < 1:
+            return
+        self._finish_training()
+        config, buffer, normalizer = self.config, self.replay_buffer, self._normalizer
+        self._update_learning_rate(self.policy.optimizer)
+        self._configure_buffer()
+        self._learner.keep_up(self.policy, buffer, normalizer, config)
+        self._check_path()
+        rng = self._random.generator
+        self._learner.start(self.policy, buffer, normalizer, config, gradient_steps, batch_size, rng)
+        self._n_updates += gradient_steps
+        if self._rollout.early_actions is None:
+            self._finish_training()
+
+    def _finish_training(self) -> None:
+        if statistics := self._learner.finish():
+            record = self.logger.record
+            for key, value in statistics.items():
+                record(key, value)
+            record("train/n_updates", self._n_updates, exclude="tensorboard")
+            if self._config.per_mode != "uniform":
+                record("train/per_beta", getattr(self.replay_buffer, "beta", None))
 
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         progress = self._current_progress_remaining
-        if isinstance(getattr(self.lr_schedule, "value_schedule", None), PerCallSchedule):
-            progress = min(progress / self._progress_at_call, 1.0)
+        if isinstance(self.learning_rate, PerCallSchedule):
+            progress = self._annealing.left_of_call(progress)
         rate = self.lr_schedule(progress)
         self.logger.record("train/learning_rate", rate)
         for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
             update_learning_rate(optimizer, rate)
 
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        """Take ``gradient_steps`` steps on batches from the replay buffer."""
-        if gradient_steps < 1:
-            return
-        self._finish_training()
-        self._update_learning_rate(self.policy.optimizer)
-        self._configure_buffer(annealed=1 - self._left_to_anneal())
-        update = self._current_update(batch_size)
-        if self._mode_matters:
-            self.policy.set_training_mode(True)
-        self._running = update.run(gradient_steps, self.gamma, self.max_grad_norm, self._rng), gradient_steps
-        self._n_updates += gradient_steps
-        self._updates_since_setup += gradient_steps
-        if self._early_actions is None:
-            self._finish_training()
+    @property
+    def logger(self) -> Logger:
+        """SB3 makes it in ``learn``, but a model also learns without that."""
+        try:
+            return self._logger
+        except AttributeError:
+            self._logger = configure_logger(self.verbose, self.tensorboard_log, self.algorithm_name, not self._n_calls)
+            return self._logger
 
-    def _finish_training(self) -> None:
-        if self._running is None:
-            return
-        (sums, n_steps), self._running = self._running, None
-        totals = sums.tolist()
-        record = self.logger.record
-        for key, total in zip(STATISTICS, totals, strict=False):
-            record(key, total / n_steps)
-        record("train/n_updates", self._n_updates, exclude="tensorboard")
-        if isinstance(self.replay_buffer, PrioritizedReplayBuffer) and self.per_mode != "uniform":
-            record("train/per_beta", self.replay_buffer.beta)
-        if not math.isfinite(totals[0]):
-            raise ValueError(
-                f"The loss is {totals[0]} at step {self.num_timesteps}: the TD error is NaN or infinite, so training "
-                "has diverged. Lower learning_rate, or scale the rewards and observations."
-            )
+    # Files
+
+    def _prepare_resume(self) -> None:
+        self._keeper.require_own_buffer(self.num_timesteps)
+        self._runner.expect_at_least(self._updates_from(self._num_timesteps_at_start))
+        if self.replay_buffer is None or not self.replay_buffer.size():
+            self._rollout.clear()
+            if 0 < self.num_timesteps < self._total_timesteps:
+                n_steps = max(self.learning_starts, self.batch_size)
+                warnings.warn(
+                    f"No replay buffer was loaded: collecting {n_steps} steps before learning again. "
+                    "For an exact resume, call load_replay_buffer first.",
+                    stacklevel=3,
+                )
+
+    def save_replay_buffer(self, path: File) -> None:
+        """As in SB3, except that an interrupted save leaves the previous file whole."""
+        self._collector.finish_step()
+        self._keeper.save(self.replay_buffer, path, self.num_timesteps, self.verbose)
+
+    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
+        """Load a saved buffer, with its capacity. One saved by a stock agent becomes prioritized.
+
+        If the file does not suit the agent, this raises ``ValueError`` and the buffer in memory stays.
+        Files are pickles: load only those that you trust.
+
+        :param truncate_last_traj: whether to end the open episodes as time limits would. By default they are
+            ended unless the buffer was saved at the very step that the model is at.
+        """
+        old = self.replay_buffer
+        is_large = (
+            isinstance(old, PrioritizedReplayBuffer) and old.sampler.size * old.storage.item_bytes() > _LARGE_BYTES
+        )
+        del old
+        self.replay_buffer = self._keeper.load(path, self, self.config, truncate_last_traj)
+        if self._collector.holds_step:
+            self._keeper.loaded_stamp = None
+        self._configure_buffer()
+        self._runner.forget()
+        if is_large:
+            # A finished run's callbacks hold the old buffer in a cycle, and the new one may need its room.
+            gc.collect()
 
     def _get_torch_save_params(self) -> tuple[list[str], list[str]]:
         return ["policy", "policy.optimizer"], []
 
-    def __getstate__(self) -> dict[str, Any]:
-        # The update is bound to this model's tensors, so a copy of the model builds its own.
-        return vars(self) | {"_update": None, "_update_key": (), "_structure": None}
 
-    def _excluded_save_params(self) -> list[str]:
-        transient = ["_update", "_update_key", "_plan", "_plan_key", "_n_changes", "_updates_since_setup", "_running"]
-        about_modules = ["_mode_matters", "_structure", "_optimizer_obstacle"]
-        return [*super()._excluded_save_params(), *transient, *about_modules]
+def _shapes(space: spaces.Space) -> Any:
+    return {key: part.shape for key, part in space.items()} if isinstance(space, spaces.Dict) else space.shape

@@ -1,212 +1,164 @@
-"""An agent's replay buffer: choosing it, saving and loading it, and knowing whether it belongs to the run."""
+"""An agent's side of its replay buffer: making it, filling it, and knowing whether a saved one belongs to the run."""
 
 import pickle
-import warnings
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
-from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.save_util import open_path, save_to_pkl
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext.arguments import require_choice, require_integer, require_number
-from sb3_ext.off_policy.collection import Collector
+from sb3_ext.arguments import require_finite
+from sb3_ext.config import Config
+from sb3_ext.observations import Observation
+from sb3_ext.off_policy.config import BUFFER_SETTINGS
+from sb3_ext.parts import Part
 from sb3_ext.persistence.files import File, atomic_write
 from sb3_ext.replay import PrioritizedReplayBuffer
-from sb3_ext.replay.priorities import PRIORITY_MODES
 from sb3_ext.replay.stock import PLAIN_BUFFERS, copy_transitions, cut_open_episodes
-from sb3_ext.settings import Settings
-
-# The buffer's arguments that the agent has too, and their names there.
-_AGENT_NAMES = {"n_steps": "n_steps", "mode": "per_mode", "alpha": "per_alpha", "beta": "per_beta", "eps": "per_eps"}
-# (α, β) in Schaul et al. 2016
-_EXPONENTS = {"proportional": (0.6, 0.4), "rank": (0.7, 0.5), "uniform": (None, None)}
-_STOCK_CAPACITY = 1_000_000
-_SHARE_OF_RUN = 0.2
 
 
-class ReplayKeeper(Settings, Collector):
-    """The agent's attributes rule: ``gamma``, ``n_steps`` and ``per_*`` reach the buffer before each ``train``."""
+class Step(NamedTuple):
+    """One step of every env, in the env's own units. Where an episode ended, ``next_obs`` is its final observation."""
 
-    per_mode: Any = None
-    per_alpha: Any = None
-    per_beta: Any = None
-    per_final_beta: Any = None
-    per_eps: Any = None
+    obs: Observation
+    actions: np.ndarray
+    rewards: np.ndarray
+    next_obs: Observation
+    dones: np.ndarray
+    infos: list[dict[str, Any]]
+    next_masks: np.ndarray | None = None
+    #: True where the action was not the policy's choice, so that earlier windows must end before it.
+    off_policy: np.ndarray | None = None
 
-    # Drawn when a run starts. With the step count it tells which saved buffer belongs to which saved model.
-    _run_id = 0
-    # The stamp of a buffer loaded since the agent last learned: () if the file had none.
-    _loaded_stamp: tuple | None = None
 
-    def _settle_replay(self, n_steps: int, per_mode: str) -> None:
-        """Choose the buffer, given the agent's defaults, and check the arguments that concern it."""
-        self.replay_buffer_class = self.replay_buffer_class or PrioritizedReplayBuffer
-        ours = issubclass(self.replay_buffer_class, PrioritizedReplayBuffer)
-        has_windows = ours or issubclass(self.replay_buffer_class, NStepReplayBuffer)
-        if has_windows:
-            self._take_over_buffer_kwargs(_AGENT_NAMES if ours else {"n_steps": "n_steps"})
+def store(buffer: ReplayBuffer, step: Step) -> None:
+    """A step that cannot be stored raises, and leaves the buffer's transitions as they were."""
+    obs, actions, rewards, next_obs, dones, infos, next_masks, off_policy = step
+    if isinstance(buffer, PrioritizedReplayBuffer):
+        if off_policy is not None:
+            buffer.end_windows(off_policy)
+        # A subclass's ``add`` may have SB3's signature.
+        buffer.add(obs, next_obs, actions, rewards, dones, infos, *() if next_masks is None else (next_masks,))
+        return
+    for name, values in (("reward", rewards), ("observation", obs), ("next observation", next_obs)):
+        require_finite(name, values)
+    if off_policy is not None and isinstance(buffer, NStepReplayBuffer):
+        cut_open_episodes(buffer, off_policy)
+    # SB3's Dict buffers reshape the entries of the dicts that they are given.
+    copies: list[Any] = [dict(part) if isinstance(part, dict) else part for part in (obs, next_obs)]
+    buffer.add(copies[0], copies[1], actions, rewards, dones, infos)
 
-        foreign = f"with replay_buffer_class={self.replay_buffer_class.__name__}"
-        self._settle("n_steps", n_steps if has_windows else 1)
-        self._settle("per_mode", per_mode if ours else "uniform")
-        require_integer("n_steps", self.n_steps)
-        require_choice("per_mode", self.per_mode, PRIORITY_MODES)
-        if not has_windows and self.n_steps > 1:
-            raise ValueError(f"n_steps ({self.n_steps}) cannot apply {foreign}, which has one-step returns only")
-        if not ours and self.per_mode != "uniform":
-            raise ValueError(f"per_mode ({self.per_mode!r}) cannot apply {foreign}, which is sampled uniformly")
 
-        uniform = self.per_mode == "uniform" and ('with per_mode="uniform"' if ours else foreign)
-        alpha, beta = self._default_exponents()
-        self._settle("per_alpha", alpha, unless=uniform)
-        self._settle("per_beta", beta, unless=uniform)
-        self._settle("per_final_beta", 1.0, unless=uniform)
-        self._settle("per_eps", 1e-6, unless=uniform or (self.per_mode == "rank" and 'with per_mode="rank"'))
-        for name in ("per_alpha", "per_beta", "per_final_beta", "per_eps"):
-            if getattr(self, name) is not None:
-                require_number(name, getattr(self, name), 0)
+def make_buffer(model: BaseAlgorithm, config: Config, size: int, buffer_class: Any) -> Any:
+    kwargs = dict(config.replay_buffer_kwargs)
+    if issubclass(buffer_class, HerReplayBuffer):
+        kwargs["env"] = _env_for_her(model)
+    return buffer_class(
+        size,
+        model.observation_space,
+        model.action_space,
+        device=model.device,
+        n_envs=model.n_envs,
+        optimize_memory_usage=config.optimize_memory_usage,
+        **kwargs,
+    )
 
-    def _default_exponents(self) -> tuple[Any, Any]:
-        return _EXPONENTS[self.per_mode]
 
-    def _settle_capacity(self, least: int) -> None:
-        """Only our buffer can grow to suit the run, so any other gets SB3's default."""
-        ours = issubclass(self.replay_buffer_class, PrioritizedReplayBuffer)  # type: ignore[arg-type]
-        self._settle("buffer_size", least if ours else _STOCK_CAPACITY)
+def _env_for_her(model: BaseAlgorithm) -> Any:
+    if model.env is None:
+        raise ValueError("HerReplayBuffer needs an env: pass one to load(), or call set_env()")
+    return model.env
 
-    def _fit_capacity_to_run(self, buffer: PrioritizedReplayBuffer) -> None:
-        """Let a default capacity, while nothing is stored, grow to a share of the run."""
-        wanted = min(int(self._total_timesteps * _SHARE_OF_RUN), _STOCK_CAPACITY)
-        as_built = not self._is_given("buffer_size") and buffer.buffer_size == max(self.buffer_size // self.n_envs, 1)
-        if wanted > self.buffer_size and as_built and not buffer.size():
-            self.buffer_size = self._defaults_used["buffer_size"] = wanted
-            buffer.buffer_size = max(wanted // self.n_envs, 1)
-            buffer.reset()
 
-    def _take_over_buffer_kwargs(self, names: dict[str, str]) -> None:
-        """SB3 has users configure a buffer through ``replay_buffer_kwargs``; such values become the agent's."""
-        kwargs = self.replay_buffer_kwargs = dict(self.replay_buffer_kwargs)
-        for key, name in {**names, "gamma": "gamma"}.items():
-            if key in kwargs:
-                value = kwargs.pop(key)
-                if self._is_given(name) and getattr(self, name) != value:
-                    raise ValueError(f"replay_buffer_kwargs has {key}={value!r}, but {name} is {getattr(self, name)!r}")
-                setattr(self, name, value)
+class ReplayKeeper(Part):
+    """Passes ``gamma``, ``n_steps`` and ``per_*`` on to the buffer, and notices when a user writes them there."""
 
-    def _setup_model(self) -> None:
-        # SB3 would warn that n_steps is ignored; _configure_buffer passes it on.
-        with self._temporarily(n_steps=1):
-            super()._setup_model()
-        self._configure_buffer(annealed=0.0)
+    saved = ("run_id", "refill_until")
 
-    def _configure_buffer(self, annealed: float) -> None:
+    #: Drawn when a run starts. With the step count it tells which saved buffer belongs to which saved model.
+    run_id = 0
+    #: Updates wait until this step, as well as until ``learning_starts``, while a lost buffer is refilled.
+    refill_until = 0
+    #: The stamp of a buffer loaded since the agent last learned: () if the file had none.
+    loaded_stamp: tuple | None = None
+    _passed_on: tuple[Any, dict[str, Any]] = (None, {})
+
+    def configure(self, buffer: ReplayBuffer, config: Config, annealed: float) -> None:
         """:param annealed: how far β is on its way, from 0 to 1"""
-        buffer = self.replay_buffer
+        values: dict[str, Any] = {}
+        if isinstance(buffer, PrioritizedReplayBuffer | NStepReplayBuffer):
+            values = {"gamma": config.gamma, "n_steps": config.n_steps}
         if isinstance(buffer, PrioritizedReplayBuffer):
-            if buffer.mode != self.per_mode:
-                self._settle_replay(self.n_steps, self.per_mode)
-            buffer.gamma, buffer.n_steps, buffer.mode = self.gamma, self.n_steps, self.per_mode
-            if self.per_mode != "uniform":
-                buffer.alpha, buffer.eps = self.per_alpha, self.per_eps or 0.0
-                buffer.beta = self.per_beta + annealed * (self.per_final_beta - self.per_beta)
-        elif isinstance(buffer, NStepReplayBuffer):
-            buffer.gamma, buffer.n_steps = self.gamma, self.n_steps
+            values["mode"] = config.per_mode
+            if config.per_mode != "uniform":
+                beta = config.per_beta + annealed * (config.per_final_beta - config.per_beta)
+                values |= {"alpha": config.per_alpha, "beta": beta, "eps": config.per_eps or 0.0}
+        for name, value in values.items():
+            setattr(buffer, name, value)
+        self._passed_on = buffer, values
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        ours = isinstance(self.replay_buffer, PrioritizedReplayBuffer)
-        # For its memory-saving layout SB3 would turn the newest step into a termination.
-        with self._temporarily(optimize_memory_usage=self.optimize_memory_usage and not ours):
-            result = super()._setup_learn(*args, **kwargs)
-        if isinstance(self.replay_buffer, PrioritizedReplayBuffer):
-            self._fit_capacity_to_run(self.replay_buffer)
-            self.replay_buffer.expect(max(self._total_timesteps - self.num_timesteps, 0))
-        if self.num_timesteps == 0:
-            self._run_id = int(self._rng.integers(2**62))
-        self._loaded_stamp = None
-        return result
+    def settings_written_on(self, buffer: ReplayBuffer | None) -> dict[str, Any]:
+        """By the agent's names. A buffer that has been put in by hand is given the agent's settings."""
+        configured, values = self._passed_on
+        if buffer is not configured:
+            return {}
+        written = {name: now for name, value in values.items() if (now := getattr(buffer, name)) != value}
+        if not written:
+            return written
+        values |= written
+        settings = {BUFFER_SETTINGS[name]: value for name, value in written.items()}
+        return settings | ({"per_final_beta": written["beta"]} if "beta" in written else {})
 
-    def _prepare_resume(self) -> None:
-        assert self.replay_buffer is not None
-        stamp = self._loaded_stamp
-        if stamp is not None and stamp != (self._run_id, self.num_timesteps):
-            origin = f"at step {stamp[1]}" if stamp and stamp[0] == self._run_id else "by another run"
-            raise ValueError(
-                f"The replay buffer was saved {origin}, but the model is at step {self.num_timesteps}; "
-                "load the buffer that was saved with it, or carry on with learn(reset_num_timesteps=False)"
-            )
-        if 0 < self.num_timesteps < self._total_timesteps and (n_steps := self._refill_if_empty()):
-            warnings.warn(
-                f"No replay buffer was loaded: collecting {n_steps} steps before learning again. "
-                "For an exact resume, call load_replay_buffer first.",
-                stacklevel=3,
-            )
-        if self.replay_buffer.size() == 0:
-            self._rollout_steps = self._rollout_episodes = 0
-
-    def _refill_if_empty(self) -> int:
+    def wait_for_refill(self, buffer: ReplayBuffer, config: Config, step: int) -> int:
         """Hold back updates, which on a nearly empty buffer would undo what was learned. Returns the steps to wait."""
-        assert self.replay_buffer is not None
-        if self.replay_buffer.size():
+        if buffer.size() or not step:
             return 0
-        n_steps = max(self.learning_starts, self.batch_size)
-        self._refill_until = self.num_timesteps + n_steps
+        n_steps = max(config.learning_starts, config.batch_size)
+        self.refill_until = step + n_steps
         return n_steps
 
-    def save_replay_buffer(self, path: File) -> None:
-        """As in SB3, except that an interrupted save leaves the previous file whole."""
-        self._finish_step()
-        buffer: Any = self.replay_buffer
-        buffer.sb3_ext_stamp = (self._run_id, self.num_timesteps) if self._loaded_stamp is None else self._loaded_stamp
+    def require_own_buffer(self, step: int) -> None:
+        stamp = self.loaded_stamp
+        if stamp is not None and stamp != (self.run_id, step):
+            origin = f"at step {stamp[1]}" if stamp and stamp[0] == self.run_id else "by another run"
+            raise ValueError(
+                f"The replay buffer was saved {origin}, but the model is at step {step}; "
+                "load the buffer that was saved with it, or carry on with learn(reset_num_timesteps=False)"
+            )
+
+    def save(self, buffer: Any, path: File, step: int, verbose: int) -> None:
+        if buffer is None:
+            raise ValueError("There is no replay buffer to save: model.replay_buffer is None")
+        buffer.sb3_ext_stamp = (self.run_id, step) if self.loaded_stamp is None else self.loaded_stamp
         try:
             with atomic_write(path, "pkl") as file:
-                save_to_pkl(file, buffer, self.verbose)
+                save_to_pkl(file, buffer, verbose)
         finally:
             del buffer.sb3_ext_stamp
 
-    def load_replay_buffer(self, path: File, truncate_last_traj: bool | None = None) -> None:
-        """Load a saved buffer, with its capacity. One saved by a stock agent becomes prioritized.
-
-        If the file does not suit the agent, this raises ``ValueError`` and the buffer in memory stays.
-        Files are pickles: load only those that you trust.
-
-        :param truncate_last_traj: whether to end the open episodes as time limits would. By default they are
-            ended unless the buffer was saved at the very step that the model is at.
-        """
+    def load(self, path: File, model: Any, config: Config, truncate: bool | None) -> ReplayBuffer:
+        """The file's buffer, made to suit the model, or else ``ValueError``."""
         buffer = _read_buffer(path)
         stamp = vars(buffer).pop("sb3_ext_stamp", ())
         for name in ("observation_space", "action_space", "n_envs"):
-            if getattr(buffer, name) != getattr(self, name):
-                raise ValueError(f"The buffer's {name} is {getattr(buffer, name)}, the model's {getattr(self, name)}")
-        wanted: Any = type(self.replay_buffer)
+            if getattr(buffer, name) != getattr(model, name):
+                raise ValueError(f"The buffer's {name} is {getattr(buffer, name)}, the model's {getattr(model, name)}")
+        wanted = config.replay_buffer_class if model.replay_buffer is None else type(model.replay_buffer)
         if issubclass(wanted, PrioritizedReplayBuffer) and type(buffer) in PLAIN_BUFFERS:
-            stock = buffer
-            buffer = wanted(
-                stock.buffer_size * self.n_envs,
-                self.observation_space,
-                self.action_space,
-                device=self.device,
-                n_envs=self.n_envs,
-                optimize_memory_usage=self.optimize_memory_usage,
-                **self.replay_buffer_kwargs,
-            )
-            copy_transitions(stock, buffer)
+            stock, buffer = buffer, make_buffer(model, config, buffer.buffer_size * model.n_envs, wanted)
+            copy_transitions(stock, buffer)  # type: ignore[arg-type]
         elif type(buffer) is not wanted:
             raise ValueError(f"The file holds a {type(buffer).__name__}, but the model uses a {wanted.__name__}")
 
-        buffer.device = self.device
+        buffer.device = model.device
         if isinstance(buffer, HerReplayBuffer):
-            if self.env is None:
-                raise ValueError("HerReplayBuffer needs an env: pass one to load(), or call set_env()")
-            buffer.set_env(self.env)
-        if stamp != (self._run_id, self.num_timesteps) if truncate_last_traj is None else truncate_last_traj:
+            buffer.set_env(_env_for_her(model))
+        if stamp != (self.run_id, model.num_timesteps) if truncate is None else truncate:
             cut_open_episodes(buffer)
-        self.replay_buffer = buffer
-        self._loaded_stamp = stamp if self._step_in_hand is None else None
-        self._configure_buffer(annealed=0.0)
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_loaded_stamp"]
+        self.loaded_stamp = stamp
+        return buffer
 
 
 def _read_buffer(path: File) -> ReplayBuffer:

@@ -1,13 +1,55 @@
-"""The default learning rate."""
+"""Where a run stands: in its round of collecting, and in its schedules."""
 
+import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_ext.parts import Part
 
 
 class PerCallSchedule(LinearSchedule):
-    """Falls linearly over each ``learn()`` call.
+    """A learning rate that falls linearly over each ``learn()`` call.
 
     SB3's progress spans all the calls so far, so a run made of many short calls would be stuck at the end value.
     """
 
     def __init__(self, start: float, end: float) -> None:
         super().__init__(start, end, end_fraction=1.0)
+
+
+class Rollout(Part):
+    """The env steps since the last round of updates."""
+
+    saved = ("n_steps", "n_episodes", "early_actions")
+
+    n_steps = 0
+    n_episodes = 0
+    #: Actions chosen before the last train(), so that the env can step while the device still works on it.
+    early_actions: tuple[np.ndarray, np.ndarray] | None = None
+
+    def clear(self) -> None:
+        self.n_steps = self.n_episodes = 0
+
+
+class Annealing(Part):
+    """SB3's progress, from 1 to 0, jumps back at each further ``learn()``. ε and β go on from where they stand."""
+
+    saved = ("progress_at_call", "left_at_call", "to_restart")
+
+    def __init__(self) -> None:
+        self.progress_at_call = 1.0
+        self.left_at_call = {"epsilon": 1.0, "beta": 1.0}
+        #: The schedules that the user has replaced. If they had run out, the next call starts them anew.
+        self.to_restart: set[str] = set()
+
+    def left(self, name: str, progress: float) -> float:
+        return progress * (self.left_at_call[name] / self.progress_at_call)
+
+    def left_of_call(self, progress: float) -> float:
+        return min(progress / self.progress_at_call, 1.0)
+
+    def start_call(self, progress_before: float | None, progress: float) -> None:
+        """:param progress_before: where the last call ended, or None if this one starts a new run"""
+        for name in self.left_at_call:
+            starts_anew = progress_before is None or (progress_before == 0 and name in self.to_restart)
+            self.left_at_call[name] = 1.0 if starts_anew else self.left(name, progress_before or 0.0)
+        self.progress_at_call, self.to_restart = progress or 1.0, set()

@@ -1,17 +1,17 @@
 """The update, written once: sample → n-step → loss → clip → optimizer → new priorities."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch as th
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
-from sb3_ext.acceleration import OneThread, Plan, Staged, accelerate, is_small, no_autograd, optimizer_step, overrides
+from sb3_ext.acceleration import OneThread, Runner, Staged, is_small, no_autograd, optimizer_step, overrides
+from sb3_ext.observations import parts_of
 from sb3_ext.replay import PrioritizedReplayBuffer, PrioritizedReplayBufferSamples
 from sb3_ext.replay.normalization import StagedNormalizer
 
@@ -19,17 +19,25 @@ from sb3_ext.replay.normalization import StagedNormalizer
 STATISTICS = ("train/loss", "train/mean_q", "train/priority_mean", "train/priority_max")
 
 
+class RandomInput(NamedTuple):
+    """Numbers that are drawn anew for each update: standard normal ones, or uniform ones in [0, 1)."""
+
+    kind: Literal["normal", "uniform"]
+    shape: tuple[int, ...]
+
+
 class Objective(NamedTuple):
     """What an agent minimises.
 
-    ``loss(batch, discounts, normals, uniforms)`` returns each sample's loss, error and predicted value, all
-    (batch,). ``discounts`` is (batch, 1) and zero after a termination. The random numbers are new at each step and
-    have the shapes given here, or are None if a shape is.
+    ``loss(batch, discounts, randoms)`` returns each sample's loss, error and predicted value, all (batch,).
+    ``discounts`` is (batch, 1) and zero after a termination. ``randoms`` has a tensor for each name given here.
+
+    :param rows_per_sample: how many rows the network's layers get for each sample
     """
 
     loss: Callable[..., tuple[Tensor, Tensor, Tensor]]
-    normals: tuple[int, ...] | None = None
-    uniforms: tuple[int, ...] | None = None
+    randoms: Mapping[str, RandomInput]
+    rows_per_sample: int = 1
 
 
 def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
@@ -38,7 +46,7 @@ def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
 
 
 class ReplayUpdate:
-    """Runs gradient steps on a plan's path.
+    """Runs gradient steps on the runner's path.
 
     Our buffer, when it lies beside the network, is sampled inside the step. Any other buffer, and one whose
     sampling or normalisation a subclass has changed, is sampled on the host, and the step reads that batch.
@@ -53,19 +61,17 @@ class ReplayUpdate:
         buffer: ReplayBuffer,
         normalizer: VecNormalize | None,
         batch_size: int,
-        plan: Plan,
+        runner: Runner,
         parameters: Sequence[Tensor],
     ) -> None:
         self._objective, self._buffer, self._normalizer = objective, buffer, normalizer
-        self._batch_size, self._plan, self._parameters = batch_size, plan, parameters
-        self.optimizer_step = optimizer_step(optimizer)
+        self._batch_size, self._runner, self._parameters = batch_size, runner, parameters
+        self._optimizer_step = optimizer_step(optimizer)
         self._device = device = parameters[0].device
         self._gamma = Staged.zeros((), device)
-        self._normals = objective.normals and Staged.zeros(objective.normals, device)
-        self._uniforms = objective.uniforms and Staged.zeros(objective.uniforms, device)
+        self._randoms = {name: Staged.zeros(shape, device) for name, (_, shape) in objective.randoms.items()}
         self._step: Callable[[], Tensor] | None = None
-        n_rows = batch_size * (objective.uniforms[-1] if objective.uniforms else 1)
-        self._threads = OneThread() if is_small(parameters, n_rows) else nullcontext()
+        self._threads = OneThread() if is_small(parameters, batch_size * objective.rows_per_sample) else nullcontext()
 
         self._ours = buffer if isinstance(buffer, PrioritizedReplayBuffer) else None
         self._customised = overrides(buffer, PrioritizedReplayBuffer, "sample") or (
@@ -87,7 +93,7 @@ class ReplayUpdate:
     def run(self, n_steps: int, gamma: float, max_grad_norm: float | None, rng: np.random.Generator) -> Tensor:
         """Take ``n_steps`` gradient steps, and return the sum of their ``STATISTICS``, on the device."""
         self._gamma.set(gamma)
-        self.optimizer_step.prepare(max_grad_norm)
+        self._optimizer_step.prepare(max_grad_norm)
         if self._scaling is not None:
             self._scaling.push()
         with self._threads:
@@ -96,17 +102,11 @@ class ReplayUpdate:
                 total = total + self._run_one(rng)
         return total
 
-    def close(self) -> None:
-        """Let go of the step, which refers back to this object and would keep the buffer's memory alive."""
-        self._step = None
-
     def _run_one(self, rng: np.random.Generator) -> Tensor:
-        if self._normals:
-            rng.standard_normal(dtype=np.float32, out=self._normals.host)
-            self._normals.push()
-        if self._uniforms:
-            rng.random(dtype=np.float32, out=self._uniforms.host)
-            self._uniforms.push()
+        for name, staged in self._randoms.items():
+            draw = rng.standard_normal if self._objective.randoms[name].kind == "normal" else rng.random
+            draw(dtype=np.float32, out=staged.host)
+            staged.push()
         if self._ours is None or self._picks is None:
             return self._run_on_host_batch(rng)
 
@@ -114,7 +114,7 @@ class ReplayUpdate:
         self._picks.push()
         sampler = self._ours.prepare()
         if self._step is None:
-            self._step = accelerate(self._sample_and_learn, self._plan, self._device, self._parameters)
+            self._step = self._runner.accelerate(self._sample_and_learn, self._parameters)
         statistics = self._step()
         sampler.n_changes += self._batch_size
         return statistics
@@ -131,11 +131,11 @@ class ReplayUpdate:
 
     def _learn(self, batch: PrioritizedReplayBufferSamples) -> tuple[Tensor, list[Tensor]]:
         discounts = (1 - batch.dones) * (self._gamma.tensor if batch.discounts is None else batch.discounts)
-        randoms = [staged.tensor if staged else None for staged in (self._normals, self._uniforms)]
+        randoms = {name: staged.tensor for name, staged in self._randoms.items()}
         with th.enable_grad():
-            losses, errors, values = self._objective.loss(batch, discounts, *randoms)
+            losses, errors, values = self._objective.loss(batch, discounts, randoms)
             loss = weighted_mean(losses, batch.weights)
-            self.optimizer_step.minimize(loss)
+            self._optimizer_step.minimize(loss)
         if self._prioritized and not errors.is_cpu:
             # An item drawn twice may have two errors, and which of two writes wins on a GPU varies.
             indices = batch.indices.to(errors.device)
@@ -144,14 +144,16 @@ class ReplayUpdate:
 
     def _run_on_host_batch(self, rng: np.random.Generator) -> Tensor:
         batch = self._sample_on_host(rng)
-        if self._batch is None or self._plan.path == "eager":
-            self._batch = batch if self._plan.path == "eager" else tree_map_only(Tensor, th.clone, batch)
+        if self._runner.plan.path == "eager":
+            self._batch = batch
+        elif self._batch is None:
+            self._batch = batch.mapped(th.clone)
         else:
-            for fixed, fresh in zip(tree_leaves(self._batch), tree_leaves(batch), strict=True):
-                if fixed is not None:
-                    fixed.copy_(fresh)
+            for fixed, fresh in zip(self._batch, batch, strict=True):
+                for to, source in () if fixed is None else zip(parts_of(fixed), parts_of(fresh), strict=True):
+                    to.copy_(source)
         if self._step is None:
-            self._step = accelerate(self._learn_from_fixed_batch, self._plan, self._device, self._parameters)
+            self._step = self._runner.accelerate(self._learn_from_fixed_batch, self._parameters)
         statistics = self._step()
         if self._ours is None or not self._prioritized:
             return statistics

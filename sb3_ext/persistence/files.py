@@ -17,7 +17,7 @@ from typing import Any
 import psutil
 from stable_baselines3.common.save_util import open_path
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 File = str | pathlib.Path | io.BufferedIOBase
 

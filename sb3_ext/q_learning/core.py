@@ -1,198 +1,187 @@
-"""The Q-learning core: acting, the target network, and what users can ask of a trained agent."""
+"""What the three Q-learning agents share: their parts, ε, and what users can ask of a trained agent."""
 
-from functools import partial
-from operator import attrgetter
-from typing import Any
+import inspect
+import warnings
+from collections.abc import Mapping
+from typing import Any, ClassVar
 
 import numpy as np
 import torch as th
 from gymnasium import spaces
-from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.noise import ActionNoise
+from stable_baselines3 import DQN
+from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
-from stable_baselines3.common.utils import polyak_update
-from torch.utils._pytree import tree_leaves
 
 from sb3_ext.acceleration import no_autograd, overrides
-from sb3_ext.acting import Actor, as_masks
+from sb3_ext.acting import as_masks
+from sb3_ext.config import Config
 from sb3_ext.observations import Observation
+from sb3_ext.off_policy import ReplayAlgorithm
+from sb3_ext.off_policy.learner import Learner
 from sb3_ext.off_policy.schedule import PerCallSchedule
-from sb3_ext.off_policy.update import Objective
-from sb3_ext.q_learning.configuration import QLearningConfiguration
-from sb3_ext.q_learning.exploration import epsilon_greedy
-from sb3_ext.q_learning.loss import QLearningLoss
-from sb3_ext.q_learning.munchausen import Munchausen
-from sb3_ext.q_learning.output_scale import CHECK_AT_GROWTH, needed_scale, return_size
-from sb3_ext.q_learning.policies import ActionValuePolicy
+from sb3_ext.q_learning.config import policy_arguments, q_learning_config, q_learning_objective
+from sb3_ext.q_learning.defaults import defaults_for, network_defaults
+from sb3_ext.q_learning.exploration import Explorer, epsilon_greedy
+from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
+from sb3_ext.q_learning.policies import ActionValuePolicy, adapt_policy
+from sb3_ext.q_learning.policy_choice import policy_defaults
 
-# However often the target network is copied, a head gets this many updates between two reviews.
-UPDATES_PER_REVIEW = 100
-STEPS_TO_RECOVER = 200
-
-_loss_settings = attrgetter(
-    "double_q", "td_loss", "kappa", "cvar_alpha", "munchausen", "munchausen_alpha", "munchausen_tau", "munchausen_clip"
-)
+_PARENT_ARGUMENTS = frozenset(inspect.signature(DQN.__init__).parameters)
+_EPSILON_SETTINGS = frozenset({"exploration_initial_eps", "exploration_final_eps", "exploration_fraction"})
 
 
-class QLearning(QLearningConfiguration):
+def _scale_for(size: float, head: Any, config: Config) -> float | None:
+    if not isinstance(config.learning_rate, PerCallSchedule) or not head.is_linear or size <= 2000:
+        return None
+    return size / 500 if size > 2000 * head.scale.item() else None
+
+
+class QLearning(ReplayAlgorithm):
     """Goes in front of SB3's ``DQN`` or sb3-contrib's ``QRDQN``. An agent adds only its signature and defaults."""
 
     policy: ActionValuePolicy
     action_space: spaces.Discrete
     exploration_rate: float
     exploration_schedule: Schedule
-    _n_calls: int
 
-    _review_due = False
-    _updates_at_review = 0
-    _updates_at_call = 0
-    _next_scale_check = 0.0
+    _default_n_steps: ClassVar[int]
+    _vector_defaults: ClassVar[dict[str, Any]] = {}
+    _discrete_defaults: ClassVar[dict[str, Any]] = {}
 
-    def _setup_model(self) -> None:
-        super()._setup_model()
-        self._bind_policy()
+    # Building
 
-    def _bind_policy(self) -> None:
+    def __init__(self, **arguments: Any) -> None:
+        """Takes all of an agent's arguments, by name."""
+        inherited = {name: value for name, value in arguments.items() if name in _PARENT_ARGUMENTS}
+        if inherited["env"] is not None:
+            inherited["env"] = maybe_make_env(inherited["env"], inherited["verbose"])
+            if not isinstance(space := inherited["env"].action_space, spaces.Discrete):
+                raise ValueError(f"{type(self).__name__} needs a Discrete action space, but the env's is {space}")
+        # QRDQN would overwrite optimizer_kwargs, in the user's own dict.
+        postponed: dict[str, Any] = {"policy_kwargs": {"optimizer_class": th.optim.Adam}, "_init_setup_model": False}
+        super().__init__(**inherited | postponed)
+        self._finish_construction(arguments)
+
+    def _make_defaults(self) -> dict[str, Any]:
+        tables = (self._default_n_steps, self._vector_defaults, self._discrete_defaults)
+        return defaults_for(self.observation_space, self._given["noisy"], *tables)
+
+    def _configure(self, given: Mapping[str, Any]) -> Config:
+        return q_learning_config(given, self._defaults, self.n_envs)
+
+    def _make_learner(self) -> Learner:
+        return Learner(self._runner, q_learning_objective, _scale_for)
+
+    def _default_optimizer_kwargs(self) -> dict[str, Any]:
+        """For Adam, when the user has not chosen an optimizer."""
+        return {}
+
+    def _make_policy(self) -> BasePolicy:
+        config, space = self._config, self.observation_space
+        policy_class: Any = adapt_policy(self.policy_class, self.policy_aliases)
+        if "policy" not in self._defaults:
+            self._defaults["policy"] = self._policy_defaults(policy_class)
+        arguments = policy_arguments(config, self._defaults["policy"], takes_quantiles=not isinstance(self, DQN))
+        return policy_class(space, self.action_space, self.lr_schedule, **arguments)
+
+    def _policy_defaults(self, policy_class: type[BasePolicy]) -> dict[str, Any]:
+        space, policy_kwargs = self.observation_space, self._config.policy_kwargs
+        defaults = policy_defaults(space, policy_class, policy_kwargs)
+        # A policy class of the user's may choose the network in its constructor.
+        if policy_class in (self.policy_aliases["MlpPolicy"], self.policy_aliases["MultiInputPolicy"]):
+            has_quantiles = "n_quantiles" in HEADS[self._config.head].arguments
+            defaults = network_defaults(space, has_quantiles, policy_kwargs) | defaults
+        if "optimizer_class" not in policy_kwargs:
+            defaults["optimizer_kwargs"] = self._default_optimizer_kwargs() | (
+                policy_kwargs.get("optimizer_kwargs") or {}
+            )
+        return defaults
+
+    def _build(self) -> None:
+        super()._build()
+        self._explorer = Explorer(self._runner)
         self._create_aliases()  # type: ignore[attr-defined]
-        self._online, self._target = self.policy.networks
-        self._head, self._target_head = self._online.head, self._target.head
-        # The parent copies batch norm's statistics to the target network; any other buffer belongs there too.
-        self.batch_norm_stats, self.batch_norm_stats_target = (
-            [buffer for buffer in network.features_extractor.buffers() if buffer.is_floating_point()]
-            for network in self.policy.networks
+        if self.n_envs > self._config.target_update_interval:
+            warnings.warn(
+                f"The number of environments used is greater than the target network update interval ({self.n_envs} > "
+                f"{self._config.target_update_interval}), so the target network is updated after every step",
+                stacklevel=4,
+            )
+
+    @classmethod
+    def _settings_for_stock_file(cls, attributes: dict[str, Any]) -> dict[str, Any]:
+        is_quantile = "n_quantiles" in attributes
+        if "exploration_rate" not in attributes or is_quantile == issubclass(cls, DQN):
+            return super()._settings_for_stock_file(attributes)
+        warnings.warn(
+            f"Loading a stock {'QRDQN' if is_quantile else 'DQN'} model: its network is kept as it is, so dueling "
+            "and noisy are off. Other arguments that it lacks, such as double_q and td_loss, take our defaults.",
+            stacklevel=3,
         )
-        self._actor: Actor | None = None
-        self._actor_key: tuple = ()
+        return {"head": "quantile" if is_quantile else "scalar", "dueling": False, "noisy": False}
 
-    def _setup_learn(self, *args: Any, **kwargs: Any) -> tuple[int, BaseCallback]:
-        if (self._online, self._target) != self.policy.networks:
-            self._bind_policy()
-        result = super()._setup_learn(*args, **kwargs)
-        self._acts_through_predict = overrides(self, QLearning, "predict") or overrides(
-            self.policy, self.policy_aliases["MlpPolicy"], "predict", "_predict"
-        )
-        self._obs_dtypes = [part.dtype for part in tree_leaves(self._last_obs)]
-        if not self._resuming:
-            self._update_exploration_rate()
-            self._updates_at_call = self._n_updates
-            self._next_scale_check = min(self._next_scale_check, self.num_timesteps * CHECK_AT_GROWTH)
-        return result
+    # Settings
 
-    # Learning
+    def _changes_made_elsewhere(self) -> dict[str, Any]:
+        changes = super()._changes_made_elsewhere()
+        if self.policy.cvar_alpha != self._config.cvar_alpha and not self._has_unapplied_change:
+            changes["cvar_alpha"] = self.policy.cvar_alpha
+        return changes
 
-    def _stored_rewards(self) -> np.ndarray:
-        buffer = self.replay_buffer
-        assert buffer is not None
-        return buffer._normalize_reward(buffer.rewards[: max(buffer.size(), 1)], self._vec_normalize_env)
+    def _follow(self, changed: set[str]) -> None:
+        super()._follow(changed)
+        self.policy.cvar_alpha = self._config.cvar_alpha
+        is_new_schedule = "exploration_schedule" in changed and self._config.given["exploration_schedule"]
+        if is_new_schedule or changed & {"exploration_initial_eps", "exploration_fraction"}:
+            self._annealing.to_restart.add("epsilon")
 
-    def _fit_output_scale(self) -> None:
-        """A learning rate that the user gives means what it does in SB3, so only the default one gets a scale."""
-        self._next_scale_check = max(self.num_timesteps, 1) * CHECK_AT_GROWTH
-        if not isinstance(self.learning_rate, PerCallSchedule) or not self._head.is_linear:
-            return
-        buffer: Any = self.replay_buffer
-        rewards, present = self._stored_rewards(), self._head.scale.item()
-        terminations = buffer.dones[: len(rewards)] > buffer.timeouts[: len(rewards)]
-        if (scale := needed_scale(return_size(rewards, terminations, self.gamma), present)) > present:
-            for network in self.policy.networks:
-                network.grow_scale(scale)
+    def _change(self, changes: dict[str, Any]) -> None:
+        # ε has a schedule and the arguments that make one. The later write rules.
+        super()._change({"exploration_schedule": None} | changes if changes.keys() & _EPSILON_SETTINGS else changes)
 
-    def _objective(self, batch_size: int) -> Objective:
-        self._settle_targets()
-        rewards = self._stored_rewards()
-        for network in self.policy.networks:
-            network.head.start(float(rewards.min()), float(rewards.max()))
-        munchausen = (
-            Munchausen(self.munchausen_alpha, self.munchausen_tau, self.munchausen_clip) if self.munchausen else None
-        )
-        n_fractions = self._head.n_fractions
-        return Objective(
-            QLearningLoss(
-                self._online, self._target, self.double_q, self._head_loss_arguments(), self.cvar_alpha, munchausen
-            ),
-            normals=(2, self._online.noise_size) if self.noisy else None,
-            uniforms=(2, batch_size, n_fractions) if n_fractions else None,
-        )
-
-    def _objective_constants(self) -> tuple:
-        return _loss_settings(self), self._head.is_scaled, self._target_head.is_scaled
-
-    def _on_step(self) -> None:
-        copies = (self._n_calls + 1) % max(self.target_update_interval // self.n_envs, 1) == 0
-        if copies and self._head.is_scaled:
-            # Weights can be copied only between equal scales, and a user may have loaded one network alone.
-            self._target.rescale(self._head.scale)
-        super()._on_step()
-        if self._anneal_scale != 1:
-            self._update_exploration_rate()
-        if copies:
-            polyak_update(self._head.tracked(), self._target_head.tracked(), self.tau)
-            self._review_due = self._n_updates - self._updates_at_review >= UPDATES_PER_REVIEW
-
-    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
-        if self.num_timesteps >= self._next_scale_check:
-            self._fit_output_scale()
-        if self._review_due:
-            # A head needs updates to recover from a review, so one near the end is left to the next learn().
-            steps_left = self._total_timesteps - self.num_timesteps
-            if (
-                steps_left >= max(self.target_update_interval, STEPS_TO_RECOVER)
-                or self._n_updates == self._updates_at_call
-            ):
-                self._review_due, self._updates_at_review = False, self._n_updates
-                self._head.review()
-        super().train(gradient_steps, batch_size)
-
-    def _update_exploration_rate(self) -> None:
-        # At exactly 1, SB3's schedule would divide by an exploration_fraction of 0.
-        self.exploration_rate = self.exploration_schedule(min(self._left_to_anneal(), 1 - 1e-15))
-        self.logger.record("rollout/exploration_rate", self.exploration_rate)
-
-    def dump_logs(self) -> None:
-        for name, value in self._head.statistics().items():
-            self.logger.record(f"train/{name}", value)
-        super().dump_logs()
+    def _schedule_over_the_run(self, config: Config) -> str | None:
+        for name in ("exploration_schedule", "exploration_fraction"):
+            if config.given[name] and config.exploration_schedule(1 - 1e-15) != config.exploration_schedule(0.0):
+                return name
+        return super()._schedule_over_the_run(config)
 
     # Acting
+
+    def _start_run(self) -> None:
+        super()._start_run()
+        self._create_aliases()  # type: ignore[attr-defined]
+        if not self._resuming:
+            self._update_exploration_rate()
+
+    def _on_step(self) -> None:
+        super()._on_step()
+        self._update_exploration_rate()
+
+    def _update_exploration_rate(self) -> None:
+        left = self._annealing.left("epsilon", self._current_progress_remaining)
+        # At exactly 1, SB3's schedule would divide by an exploration_fraction of 0.
+        self.exploration_rate = self.exploration_schedule(min(left, 1 - 1e-15))
+        self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def _mask_width(self) -> int:
         return int(self.action_space.n)
 
-    def _start_masking(self, use_masking: bool | None) -> None:
-        super()._start_masking(use_masking)
-        if self.munchausen and self._last_masks is not None:
-            raise ValueError(
-                "munchausen=True cannot apply with action masks: its bonus needs the mask of the state acted in, and "
-                "the buffer keeps only the next state's; turn it off, or call learn(use_masking=False)"
-            )
+    def _mask_obstacle(self) -> str | None:
+        if self._config.target_rule == "munchausen":
+            return "munchausen=True cannot apply with action masks; turn it off"
+        return super()._mask_obstacle()
 
-    def _sample_action(
-        self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
-        masks = self._last_masks
-        warming_up = self.num_timesteps < learning_starts
-        if self._acts_through_predict and not warming_up:
+    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> np.ndarray:
+        if not warming_up and self._predict_is_overridden():
             keywords: Any = {} if masks is None else {"action_masks": masks}
-            actions = self.predict(self._last_obs, deterministic=False, **keywords)[0]  # type: ignore[arg-type]
-        else:
-            epsilon = 1.0 if warming_up else self.exploration_rate
-            coins = self._rng.random(n_envs).tolist()
-            actions = epsilon_greedy(self._greedy_actions, coins, epsilon, self.action_space, masks)
-        return actions, actions
+            return np.asarray(self.predict(obs, deterministic=False, **keywords)[0])
+        epsilon = 1.0 if warming_up else self.exploration_rate
+        return self._explorer(self.policy, self._config, obs, masks, epsilon, self._random.generator)
 
-    def _greedy_actions(self) -> np.ndarray:
-        size = self._online.noise_size
-        inputs = (self._last_obs, self._rng.standard_normal(size, np.float32) if size else None, self._last_masks)
-        plan = self.plan
-        if self._mode_matters and self._online.training:
-            self.policy.set_training_mode(False)
-        unmasked = self._last_masks is None
-        key = (plan.path, self._structure, unmasked, self.cvar_alpha, self._obs_dtypes, self._head.is_scaled)
-        if self._actor is None or key != self._actor_key:
-            act = partial(self._online.act, cvar_alpha=self.cvar_alpha)
-            self._actor = Actor(act, inputs, plan, self.device, list(self._online.parameters()), self._online.stateless)
-            self._actor_key = key
-        return self._actor(*inputs)
+    def _predict_is_overridden(self) -> bool:
+        own_policy = self.policy_aliases["MlpPolicy"]
+        return overrides(self, QLearning, "predict") or overrides(self.policy, own_policy, "predict", "_predict")
 
     def predict(
         self,
@@ -208,7 +197,8 @@ class QLearning(QLearningConfiguration):
         :param action_masks: true for the allowed actions, as for sb3-contrib's ``MaskablePPO``
         :param cvar_alpha: act on the mean of this worst share of the returns; by default, the agent's own level
         """
-        self.policy.cvar_alpha = self.cvar_alpha
+        if self._has_unapplied_change:
+            self._change({})
         # A policy whose ``predict`` was overridden with SB3's signature gets only what is in use.
         extras: dict[str, Any] = {"action_masks": action_masks, "cvar_alpha": cvar_alpha}
         keywords = {name: value for name, value in extras.items() if value is not None}
@@ -224,23 +214,41 @@ class QLearning(QLearningConfiguration):
 
     def q_values(self, observation: Observation) -> np.ndarray:
         """Each action's expected return, without noise: (n_actions,), or (batch, n_actions) for a batch."""
+        return self._cvar(observation, 1.0)
+
+    def cvar(self, observation: Observation, alpha: float) -> np.ndarray:
+        """Each action's mean over its worst returns: (n_actions,), or (batch, n_actions) for a batch.
+
+        :param observation: one observation or a batch
+        :param alpha: the share of the returns, in (0, 1]
+        """
+        check_cvar_alpha(alpha, self._config.head)
+        return self._cvar(observation, alpha)
+
+    def _cvar(self, observation: Observation, alpha: float) -> np.ndarray:
         obs, vectorized = self.policy.prepare(observation)
         online = self.policy.networks[0]
         with no_autograd(online.stateless):
-            values = online.distribution(obs).mean().cpu().numpy()
+            values = online.distribution(obs).cvar(alpha).cpu().numpy()
         return values if vectorized else values[0]
 
     def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
         """Each action's returns, in ascending order, and their probabilities: both ([batch,] n_actions, n)."""
-        if not self._head.is_distributional:
-            raise ValueError(f"return_distribution needs a distributional head, not head={self.head!r}; use q_values")
+        online = self.policy.networks[0]
+        if not online.head.is_distributional:
+            raise ValueError(
+                f"return_distribution needs a distributional head, not head={online.head_name!r}; use q_values"
+            )
         obs, vectorized = self.policy.prepare(observation)
         with th.no_grad():
-            distribution = self.policy.networks[0].distribution(obs).ascending()
+            distribution = online.distribution(obs).ascending()
         values, masses = (np.array(part.cpu().numpy()) for part in (distribution.values, distribution.masses()))
         return (values, masses) if vectorized else (values[0], masses[0])
 
+    def dump_logs(self) -> None:
+        for name, value in self.policy.networks[0].head.statistics().items():
+            self.logger.record(f"train/{name}", value)
+        super().dump_logs()
+
     def _excluded_save_params(self) -> list[str]:
-        aliases = ["_online", "_target", "_head", "_target_head", "batch_norm_stats", "batch_norm_stats_target"]
-        acting = ["_actor", "_actor_key", "_acts_through_predict", "_obs_dtypes"]
-        return [*super()._excluded_save_params(), *aliases, *acting]
+        return [*super()._excluded_save_params(), "_explorer"]

@@ -8,17 +8,14 @@ from sb3_ext.observations import has_images
 from sb3_ext.off_policy.schedule import PerCallSchedule
 
 VECTORS: dict[str, Any] = {
-    # Falling to almost 0 settles the final model.
     "learning_rate": PerCallSchedule(2e-3, 2e-5),
     "learning_starts": 1000,
     "batch_size": 128,
     "steps_per_update": 4,
     "target_update_interval": 200,
-    # The least capacity, see ReplayKeeper. A small network learns better when it can forget its first failures.
     "buffer_size": 20_000,
-    # (α, β) in proportional mode. Unclipped rewards give rare huge errors, which the paper's values over-fit.
-    "exponents": (0.2, 0.7),
-    # (first ε, last ε, share of the run between them). Noise alone can leave an action untried for good.
+    "per_alpha": 0.2,
+    "per_beta": 0.7,
     "epsilon": (0.5, 0.02, 0.7),
     "epsilon_beside_noise": (0.3, 0.02, 0.7),
 }
@@ -29,23 +26,24 @@ IMAGES: dict[str, Any] = {
     "steps_per_update": 4,
     "target_update_interval": 2000,
     "buffer_size": 1_000_000,
-    "exponents": (0.6, 0.4),
+    "per_alpha": 0.6,
+    "per_beta": 0.4,
     "epsilon": (1.0, 0.01, 0.1),
     "epsilon_beside_noise": (0.0, 0.0, 0.1),
 }
 
 
 def defaults_for(
-    space: spaces.Space, n_steps: int, for_vectors: dict[str, Any], for_discrete: dict[str, Any]
+    space: spaces.Space, noisy: bool, n_steps: int, for_vectors: dict[str, Any], for_discrete: dict[str, Any]
 ) -> dict[str, Any]:
     """An agent's defaults, given its usual ``n_steps`` and where it departs from ``VECTORS``."""
-    defaults = (IMAGES if has_images(space) else VECTORS | for_vectors) | {"n_steps": n_steps}
+    defaults: dict[str, Any] = (IMAGES if has_images(space) else VECTORS | for_vectors) | {"n_steps": n_steps}
     if isinstance(space, spaces.Discrete):
-        # Numbered states share nothing, so each would have to average out its windows' exploratory actions alone.
-        # More target copies carry values back as quickly as the windows would have.
         defaults |= {"n_steps": 1, "target_update_interval": defaults["target_update_interval"] // n_steps}
         defaults |= for_discrete
-    return defaults
+    names = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
+    defaults |= dict(zip(names, defaults["epsilon_beside_noise" if noisy else "epsilon"], strict=True))
+    return defaults | {"per_mode": "proportional", "per_final_beta": 1.0, "sb3_final_eps": defaults["epsilon"][1]}
 
 
 def network_defaults(space: spaces.Space, has_quantiles: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:

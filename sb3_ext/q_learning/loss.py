@@ -1,24 +1,26 @@
 """The Q-learning loss of a batch."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 
 from sb3_ext.acceleration import no_autograd
 from sb3_ext.distributions.discrete import Distribution
-from sb3_ext.q_learning.munchausen import Munchausen
+from sb3_ext.off_policy.update import Objective, RandomInput
 from sb3_ext.q_learning.networks import ActionValueNetwork
-from sb3_ext.q_learning.targets import bootstrap, greedy_actions, of_actions
+from sb3_ext.q_learning.target_rules import Greedy, NextState, TargetRule
+from sb3_ext.q_learning.targets import bootstrap, masked, of_actions
 from sb3_ext.replay import PrioritizedReplayBufferSamples
 
 
 @dataclass(frozen=True)
 class QLearningLoss:
-    """The online head's loss against y = r + γᵐ Z(s′, a*; w⁻).
+    """The online head's loss against y = r + γᵐ Z′, where the rule makes Z′ of the target network's returns.
 
-    a* maximises the CVaR, by default the mean, of Z(s′, ·; w⁻), or with ``double_q`` of Z(s′, ·; w) (van Hasselt et
-    al. 2016). With ``munchausen`` the same network gives the soft policy that takes the place of a*.
+    The rule chooses by the CVaR, by default the mean, of Z(s′, ·; w⁻), or with ``double_q`` of Z(s′, ·; w)
+    (van Hasselt et al. 2016).
     """
 
     online: ActionValueNetwork
@@ -26,44 +28,49 @@ class QLearningLoss:
     double_q: bool
     head_arguments: dict[str, Any]
     cvar_alpha: float = 1.0
-    munchausen: Munchausen | None = None
+    rule: TargetRule = field(default_factory=Greedy)
+
+    def objective(self, batch_size: int) -> Objective:
+        """Each random input has a row for each network."""
+        randoms, n_fractions = {}, self.online.head.n_fractions
+        if self.online.noise_size:
+            randoms["noise"] = RandomInput("normal", (2, self.online.noise_size))
+        if n_fractions:
+            randoms["fractions"] = RandomInput("uniform", (2, batch_size, n_fractions))
+        return Objective(self, randoms, rows_per_sample=n_fractions or 1)
 
     def __call__(
-        self, batch: PrioritizedReplayBufferSamples, discounts: Tensor, normals: Tensor | None, uniforms: Tensor | None
+        self, batch: PrioritizedReplayBufferSamples, discounts: Tensor, randoms: Mapping[str, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """See ``Objective``. The random numbers are noise and quantile levels, each with a row for each network."""
-        noise, target_noise = (None, None) if normals is None else normals.unbind()
-        fractions, target_fractions = (None, None) if uniforms is None else uniforms.unbind()
+        """See ``Objective``."""
+        noise, target_noise = randoms["noise"].unbind() if "noise" in randoms else (None, None)
+        fractions, target_fractions = randoms["fractions"].unbind() if "fractions" in randoms else (None, None)
         actions = batch.actions.long()
         if start := int(self.online.action_space.start):
             actions = actions - start
 
         with no_autograd(self.online.stateless):
-            rewards, following = self._target_parts(batch, actions, noise, target_noise, target_fractions)
+            following = self._next_return(batch, noise, target_noise, target_fractions)
+            rewards = self.rule.rewards(
+                batch.rewards, actions, lambda: self.target.scores(batch.observations, target_noise)
+            )
         target = bootstrap(rewards, discounts, following)
 
         head = self.online.head
         outputs = of_actions(self.online.outputs(batch.observations, noise, fractions), actions)
         return *head.loss(outputs, target, fractions, **self.head_arguments), head.distribution(outputs.detach()).mean()
 
-    def _target_parts(
+    def _next_return(
         self,
         batch: PrioritizedReplayBufferSamples,
-        actions: Tensor,
         noise: Tensor | None,
         target_noise: Tensor | None,
         fractions: Tensor | None,
-    ) -> tuple[Tensor, Distribution]:
-        """The rewards, and the returns from the next state on."""
+    ) -> Distribution:
         head = self.target.head
-        following = self.target.outputs(batch.next_observations, target_noise, fractions)
+        outputs = self.target.outputs(batch.next_observations, target_noise, fractions)
         if self.double_q:
             scores = self.online.scores(batch.next_observations, noise, self.cvar_alpha)
         else:
-            scores = head.distribution(following).cvar(self.cvar_alpha)
-        if self.munchausen is None:
-            return batch.rewards, head.distribution(
-                of_actions(following, greedy_actions(scores, batch.next_action_masks))
-            )
-        bonus = self.munchausen.bonus(self.target.scores(batch.observations, target_noise), actions)
-        return batch.rewards + bonus, self.munchausen.soft_value(scores, head.distribution(following))
+            scores = head.distribution(outputs).cvar(self.cvar_alpha)
+        return self.rule.next_return(NextState(masked(scores, batch.next_action_masks), head, outputs))

@@ -8,9 +8,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_ext.config import given_arguments
 from sb3_ext.q_learning.core import QLearning
 from sb3_ext.q_learning.policies import DQN_POLICIES
-from sb3_ext.settings import given_arguments
 
 
 class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
@@ -27,6 +27,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
     :param dueling: separate value and advantage streams
     :param noisy: explore with noisy layers, and by default with a smaller ε
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
+    :param target_rule: how the next state's returns are bootstrapped from; a key of ``TARGET_RULES``
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
     :param munchausen_tau: the soft policy's temperature; 0.03 by default
@@ -40,6 +41,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
     :param cvar_alpha: must be 1, since a scalar head knows only the mean
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
     :param mixed_precision: run the encoder in bfloat16
+    :param part_arguments: those that a head or a target rule of your own declares
     """
 
     algorithm_name = "DoubleDuelingPERDQN"
@@ -81,6 +83,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
         dueling: bool = True,
         noisy: bool = False,
         noisy_std: float | None = None,
+        target_rule: str | None = None,
         munchausen: bool = False,
         munchausen_alpha: float | None = None,
         munchausen_tau: float | None = None,
@@ -94,5 +97,6 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
         cvar_alpha: float = 1.0,
         accelerate: str = "auto",
         mixed_precision: bool = False,
+        **part_arguments: Any,
     ) -> None:
-        super().__init__(**given_arguments(locals()), head="scalar")
+        super().__init__(head="scalar", **given_arguments(locals()))

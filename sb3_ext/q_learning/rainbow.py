@@ -8,9 +8,9 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, Schedule
 
+from sb3_ext.config import given_arguments
 from sb3_ext.q_learning.core import QLearning
 from sb3_ext.q_learning.policies import DQN_POLICIES
-from sb3_ext.settings import given_arguments
 
 
 class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
@@ -27,6 +27,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
     :param dueling: separate value and advantage streams
     :param noisy: explore with noisy layers, and by default with a smaller ε
     :param noisy_std: σ₀ of the noisy layers; 0.5 by default
+    :param target_rule: how the next state's returns are bootstrapped from; a key of ``TARGET_RULES``
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
     :param munchausen_tau: the soft policy's temperature; 0.03 by default
@@ -45,6 +46,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
     :param cvar_alpha: with a distributional head, act and bootstrap on the mean of this worst share of returns
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
     :param mixed_precision: run the encoder in bfloat16
+    :param part_arguments: those that a head or a target rule of your own declares
     """
 
     algorithm_name = "RainbowDQN"
@@ -86,6 +88,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
         dueling: bool = True,
         noisy: bool = True,
         noisy_std: float | None = None,
+        target_rule: str | None = None,
         munchausen: bool = False,
         munchausen_alpha: float | None = None,
         munchausen_tau: float | None = None,
@@ -104,5 +107,6 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
         cvar_alpha: float = 1.0,
         accelerate: str = "auto",
         mixed_precision: bool = False,
+        **part_arguments: Any,
     ) -> None:
         super().__init__(**given_arguments(locals()))

@@ -6,13 +6,18 @@ from torch import Tensor
 from sb3_ext.distributions.discrete import Distribution
 
 
+def masked(scores: Tensor, masks: Tensor | None) -> Tensor:
+    """(batch, actions) scores, with −∞ for the actions that the masks forbid."""
+    return scores if masks is None else th.where(masks, scores, -th.inf)
+
+
 def greedy_actions(scores: Tensor, masks: Tensor | None = None) -> Tensor:
     """argmaxₐ over the allowed actions.
 
     :param scores: (batch, actions)
     :param masks: (batch, actions), true where an action is allowed
     """
-    return (scores if masks is None else th.where(masks, scores, -th.inf)).argmax(dim=1)
+    return masked(scores, masks).argmax(dim=1)
 
 
 def of_actions(outputs: Tensor, actions: Tensor) -> Tensor:

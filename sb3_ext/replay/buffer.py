@@ -12,7 +12,6 @@ from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.preprocessing import get_action_dim, get_obs_shape
 from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
-from torch.utils._pytree import tree_map_only
 
 from sb3_ext.acceleration.staging import upload
 from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
@@ -205,10 +204,6 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         }
         if next_action_masks is not None:
             row["next_forbidden"] = np.logical_not(next_action_masks).reshape(self.n_envs, -1)
-            if "next_forbidden" not in self.storage.tables:
-                self.storage.add_table("next_forbidden", row["next_forbidden"].shape[1:], bool)
-        elif "next_forbidden" in self.storage.tables:
-            row["next_forbidden"] = False
 
         if not self._placed:
             if not self.size():
@@ -223,10 +218,20 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             self.sampler.n_waiting = min(self.sampler.n_waiting + self.n_envs, self.sampler.size)
             raise
 
-    def truncate_last_trajectory(self) -> None:
-        """End each env's open episode as a time limit would. Call this when the env is reset in mid-episode."""
+    def truncate_last_trajectory(self, envs: np.ndarray | bool = True) -> None:
+        """End each env's open episode as a time limit would. Call this when the env is reset in mid-episode.
+
+        :param envs: (n_envs,), true for the envs concerned; all by default
+        """
         if self.size():
-            self.storage.cut()
+            self.storage.cut(envs)
+
+    def end_windows(self, envs: np.ndarray) -> None:
+        """Keep n-step windows from running on into the next step, whose action is not the one that the policy prefers.
+
+        :param envs: (n_envs,), true for the envs concerned
+        """
+        self.storage.end_windows(envs)
 
     def layout(self) -> tuple:
         """Put the data in its place. The result changes with the sampler's tensors, calling for a new capture."""
@@ -266,7 +271,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         batch = sampler.draw(uniforms, self.n_steps, None if env is None else HostNormalizer(env))
         if self.device == HOST:
             return batch
-        return tree_map_only(th.Tensor, lambda part: upload(part, self.device) if part.is_cpu else part, batch)
+        return batch.mapped(lambda part: upload(part, self.device) if part.is_cpu else part)
 
     def note_updates(self) -> None:
         """Record that priorities do get updated, which an agent may do through the sampler alone."""
@@ -318,6 +323,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "priorities": [chunked(tensor, max(sampler.size, 1)) for tensor in sampler.priorities.tensors()],
             "n_waiting": sampler.n_waiting,
             "n_changes": sampler.n_changes,
+            "exponents": sampler.exponents,
         }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -326,6 +332,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self.storage.restore(state["storage"])
         self.sampler.priorities.adopt([th.from_numpy(array) for array in state["priorities"]])
         self.sampler.n_waiting, self.sampler.n_changes = state["n_waiting"], state["n_changes"]
+        # Format 1 has only the buffer's own values, which its priorities were computed with.
+        self.sampler.exponents = state.get("exponents", (self.alpha, self.eps))
 
     def __deepcopy__(self, memo: dict) -> "PrioritizedReplayBuffer":
         return pickle.loads(pickle.dumps(self, pickle.HIGHEST_PROTOCOL))

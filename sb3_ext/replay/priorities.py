@@ -54,6 +54,9 @@ class Uniform:
     def refresh(self, size: int, alpha: float) -> None:
         """Host-side upkeep, between steps."""
 
+    def convert(self, size: int, old: tuple[float, float], new: tuple[float, float]) -> None:
+        """Give every item the priority that its error has under another (α, ε)."""
+
     def summary(self, size: Tensor) -> list[Tensor]:
         """The mean priority and the largest so far, if there are priorities."""
         return []
@@ -89,6 +92,14 @@ class Proportional(Uniform):
 
     def admit(self, start: int, stop: int) -> None:
         self.tree.fill(start, stop, self.largest)
+
+    def convert(self, size: int, old: tuple[float, float], new: tuple[float, float]) -> None:
+        # With α = 0 the errors were not kept. Every priority is then 1, which makes all items new.
+        if old[0]:
+            for priorities in (self.tree.leaves[:size], self.largest):
+                errors = (priorities.cpu().double() ** (1 / old[0]) - old[1]).clamp(min=0)
+                priorities.copy_(((errors + new[1]) ** new[0]).clamp(min=SMALLEST_PRIORITY).float())
+            self.tree.recompute(0, size)
 
     def summary(self, size: Tensor) -> list[Tensor]:
         return [self.tree.total() / size, self.largest[0]]
@@ -131,6 +142,9 @@ class RankBased(Proportional):
         ranks = th.arange(1, size + 1, dtype=th.float32, device=order.device)
         self.tree.leaves[order] = (ranks**-alpha).clamp(min=SMALLEST_PRIORITY)
         self.tree.recompute(0, size)
+
+    def convert(self, size: int, old: tuple[float, float], new: tuple[float, float]) -> None:
+        self.refresh(size, new[0])
 
 
 PRIORITY_MODES: dict[str, type[Uniform]] = {"proportional": Proportional, "rank": RankBased, "uniform": Uniform}

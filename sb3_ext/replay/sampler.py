@@ -1,15 +1,20 @@
 """Drawing batches from the storage and taking errors back, as tensor code that can be captured."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
 from sb3_ext.acceleration.staging import Staged
+from sb3_ext.observations import map_parts
 from sb3_ext.replay.priorities import Uniform
 from sb3_ext.replay.storage import Storage, ring_ranges
 from sb3_ext.replay.windows import n_step_return, window_indices
+
+# Converting visits every priority, so an α that is annealed is followed in steps of this size.
+_ALPHA_STEP = 0.005
 
 
 class PrioritizedReplayBufferSamples(NamedTuple):
@@ -32,6 +37,11 @@ class PrioritizedReplayBufferSamples(NamedTuple):
     #: (batch, n_actions), true for the actions allowed in the next state. None if no mask was ever stored.
     next_action_masks: Tensor | None = None
 
+    def mapped(self, function: Callable[[Tensor], Tensor]) -> "PrioritizedReplayBufferSamples":
+        """The batch with ``function`` applied to each of its tensors."""
+        fields: list[Any] = [None if field is None else map_parts(function, field) for field in self]
+        return PrioritizedReplayBufferSamples(*fields)
+
 
 class Normalizer(Protocol):
     """Scales what is read from the storage, which holds raw values. Rewards are scaled before they are summed."""
@@ -53,6 +63,8 @@ class Sampler:
         self.n_waiting = 0
         #: Items added or updated since the priorities' last refresh. Whoever runs ``update`` counts it here.
         self.n_changes = 0
+        #: The α and ε that the stored priorities were computed with.
+        self.exponents: tuple[float, float] | None = None
         self.place()
 
     def place(self) -> None:
@@ -75,6 +87,8 @@ class Sampler:
             for start, stop in ring_ranges(head, self.n_waiting, self.priorities.capacity):
                 self.priorities.admit(start, stop)
             self.n_changes, self.n_waiting = self.n_changes + self.n_waiting, 0
+        if (alpha, eps) != self.exponents:
+            self._follow_exponents(alpha, eps)
         if self.priorities.is_stale(size, self.n_changes):
             self.priorities.refresh(size, alpha)
             self.n_changes = 0
@@ -82,6 +96,13 @@ class Sampler:
             self._sent = (size, head, gamma, alpha, beta, eps)
             self._cursor.set(self._sent[:2])
             self._settings.set(self._sent[2:])
+
+    def _follow_exponents(self, alpha: float, eps: float) -> None:
+        if self.exponents is not None:
+            if alpha and eps == self.exponents[1] and abs(alpha - self.exponents[0]) < _ALPHA_STEP:
+                return
+            self.priorities.convert(self.size, self.exponents, (alpha, eps))
+        self.exponents = alpha, eps
 
     def draw(
         self, uniforms: Tensor, n_steps: int, normalizer: Normalizer | None = None
@@ -99,7 +120,10 @@ class Sampler:
         if n_steps > 1:
             head, gamma = cursor[1], settings[0]
             is_newest = (head - 1 - window) % capacity < storage.n_envs
-            rewards, lengths = n_step_return(rewards, storage.read("dones", window).bool() | is_newest, gamma)
+            is_last = storage.read("dones", window).bool() | is_newest
+            if "ends_window" in storage.tables:
+                is_last = is_last | storage.read("ends_window", window)
+            rewards, lengths = n_step_return(rewards, is_last, gamma)
             last, discounts = window.gather(1, lengths - 1).squeeze(1), gamma**lengths
 
         obs = storage.read_observations("observations", indices)

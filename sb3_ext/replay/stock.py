@@ -12,12 +12,14 @@ from sb3_ext.replay.storage import mark_time_limit
 PLAIN_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
 
 
-def cut_open_episodes(buffer: ReplayBuffer) -> None:
-    """Keep n-step windows and HER's episodes from running on into what the env gives after a reset."""
-    if hasattr(buffer, "truncate_last_trajectory"):
+def cut_open_episodes(buffer: ReplayBuffer, envs: np.ndarray | bool = True) -> None:
+    """Keep n-step windows and HER's episodes from running on into what these envs give next."""
+    if isinstance(buffer, PrioritizedReplayBuffer):
+        buffer.truncate_last_trajectory(envs)
+    elif hasattr(buffer, "truncate_last_trajectory"):
         buffer.truncate_last_trajectory()
     elif isinstance(buffer, NStepReplayBuffer) and buffer.size():
-        mark_time_limit(buffer.dones[buffer.pos - 1], buffer.timeouts[buffer.pos - 1])
+        mark_time_limit(buffer.dones[buffer.pos - 1], buffer.timeouts[buffer.pos - 1], envs)
 
 
 def copy_transitions(source: ReplayBuffer, target: PrioritizedReplayBuffer) -> None:

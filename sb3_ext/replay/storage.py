@@ -18,6 +18,8 @@ from sb3_ext.replay.memory import HOST, free_bytes
 #: A table's name. For observations: (``"observations"`` or ``"next_observations"``, the Dict's key or None).
 Name = str | tuple[str, str | None]
 JUMP_PENALTY = 3
+#: Tables of booleans that are made when they are first needed, and are false in a row that has no entry for them.
+OPTIONAL_TABLES = ("next_forbidden", "ends_window")
 
 
 def mark_time_limit(dones: np.ndarray, timeouts: np.ndarray, envs: np.ndarray | bool = True) -> None:
@@ -107,6 +109,11 @@ class Storage:
         for key in self._shapes:
             row["observations", key] = self._part(observations, key)
             row["next_observations", key] = self._part(next_observations, key)
+        for name in OPTIONAL_TABLES:
+            if name in self.tables:
+                row.setdefault(name, False)
+            elif name in row:
+                self.add_table(name, row[name].shape[1:], bool)
         overwritten = {}
         for key, pool in self.pools.items():
             both = ("observations", key), ("next_observations", key)
@@ -157,6 +164,14 @@ class Storage:
         """Turn the newest step of these envs' open episodes into a time limit."""
         mark_time_limit(self.tables["dones"].host[self.pos - 1], self.tables["timeouts"].host[self.pos - 1], envs)
         self._n_unsynced = max(self._n_unsynced, 1)
+
+    def end_windows(self, envs: np.ndarray) -> None:
+        """Make the newest step of these envs the last of any window."""
+        if "ends_window" not in self.tables:
+            self.add_table("ends_window", (), bool)
+        if self.n_filled_rows:
+            self.tables["ends_window"].host[self.pos - 1] = envs
+            self._n_unsynced = max(self._n_unsynced, 1)
 
     def _commit(self, pos: int, row: dict[Name, Any]) -> None:
         for name, entry in row.items():

@@ -106,6 +106,4 @@ class SavedModel:
             model.resume(**kwargs)
             return
         print(f"Carrying on from step {model.num_timesteps} for {n_steps} more")
-        if hasattr(model, "_refill_if_empty"):
-            model._refill_if_empty()
         model.learn(n_steps, reset_num_timesteps=False, **kwargs)

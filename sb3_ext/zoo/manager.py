@@ -20,10 +20,8 @@ from rl_zoo3.exp_manager import ExperimentManager
 from rl_zoo3.utils import get_latest_run_id
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.callbacks import CheckpointCallback
-from stable_baselines3.common.preprocessing import is_image_space
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecEnv, VecNormalize
 
-from sb3_ext.nn.encoders import is_small_image
 from sb3_ext.observations import is_image
 from sb3_ext.zoo.agents import AGENTS
 from sb3_ext.zoo.atari import make_games
@@ -46,11 +44,9 @@ _NULL_IS_UNSET = {
 }
 
 
-def _policy_for(algo: str, space: spaces.Space) -> str:
+def _policy_for(space: spaces.Space) -> str:
     if isinstance(space, spaces.Dict):
         return "MultiInputPolicy"
-    if algo == "reinforce":
-        return "CnnPolicy" if is_image_space(space) and not is_small_image(space) else "MlpPolicy"
     return "CnnPolicy" if is_image(space) else "MlpPolicy"
 
 
@@ -130,7 +126,7 @@ class Manager(ExperimentManager):
     ) -> dict[str, Any]:
         # This is the one step that sees both the settings and the env.
         if self.is_ours:
-            hyperparams.setdefault("policy", _policy_for(self.algo, env.observation_space))
+            hyperparams.setdefault("policy", _policy_for(env.observation_space))
         return super()._preprocess_action_noise(hyperparams, saved_hyperparams, env)
 
     def create_log_folder(self) -> None:
@@ -195,7 +191,7 @@ class Manager(ExperimentManager):
     def _load_ours(self, hyperparams: dict[str, Any], env: VecEnv) -> BaseAlgorithm:
         agent = AGENTS[self.algo]
         # What shaped the network is the file's to say. If --hyperparams disagrees, load refuses.
-        built_in = {"policy_kwargs", *agent._fixed_once_built} - set(self.overrides)
+        built_in = agent.load(self.trained_agent, env, "cpu").config.fixed - set(self.overrides)
         settings = {name: value for name, value in hyperparams.items() if name not in ("policy", *built_in)}
         settings |= {"seed": self.seed, "tensorboard_log": self.tensorboard_log, "verbose": self.verbose}
         print(f"Loading {self.trained_agent}, whose network stays as it was built")

@@ -10,9 +10,9 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from torch import nn
 
 from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
-from sb3_ext.acceleration import Plan, accelerate, make_plan, paths, staging
+from sb3_ext.acceleration import Plan, compiled, staging
 from sb3_ext.nn import ImpalaCNN
-from sb3_ext.off_policy import algorithm
+from sb3_ext.off_policy import learner
 from sb3_ext.q_learning.heads import HEADS
 from tests.agents import STEADY, At, assert_same_weights, every_agent, has_changed, small, weights
 from tests.envs import Noise, image_space
@@ -137,7 +137,7 @@ def test_always_captures_a_users_module_in_the_right_mode(traced_not_compiled):
 
 @pytest.fixture
 def short_is_long(monkeypatch, traced_not_compiled):
-    monkeypatch.setitem(algorithm.UPDATES_TO_REPAY, "compiled", 20)
+    monkeypatch.setitem(learner.UPDATES_TO_REPAY, "compiled", 20)
 
 
 def test_auto_captures_a_plain_module_and_follows_its_batch_norms_momentum(short_is_long):
@@ -160,8 +160,8 @@ def test_auto_decides_from_the_budget_and_says_why(short_is_long, capsys):
 
 def test_auto_counts_updates_across_calls_and_keeps_its_decision(short_is_long, tmp_path):
     model = small(DoubleDuelingPERDQN)
-    taken = [model.learn(40, reset_num_timesteps=False).plan.path for _ in range(13)]
-    assert taken == ["eager"] * 11 + ["compiled"] * 2
+    taken = [model.learn(40, reset_num_timesteps=False).plan.path for _ in range(4)]
+    assert taken == ["eager"] * 2 + ["compiled"] * 2
     model.learn(200, At(195)).save(tmp_path / "model")
     with pytest.warns(UserWarning, match="No replay buffer"):
         assert DoubleDuelingPERDQN.load(tmp_path / "model", model.env, "cpu").resume().plan.path == "compiled"
@@ -205,24 +205,25 @@ def test_auto_stops_compiling_when_a_constant_keeps_changing(short_is_long, trac
     assert len(traced_not_compiled) <= 5
 
 
-def test_without_a_compiler_auto_records_and_always_raises(monkeypatch):
-    monkeypatch.setattr(paths, "has_compiler", lambda: False)
-    assert make_plan("auto", CPU, {}) == Plan("recorded", "not compiled, because no C++ compiler was found")
-    assert make_plan("auto", CPU, {"recorded": "it is slow"}) == Plan("eager", "no C++ compiler was found")
+def test_without_a_compiler_auto_records_and_always_raises(monkeypatch, short_is_long, records_at_once):
+    monkeypatch.setattr(compiled, "has_compiler", lambda: False)
+    plan = small(DoubleDuelingPERDQN).learn(100).plan
+    assert plan == Plan("recorded", "not compiled, because no C++ compiler was found")
     with pytest.raises(ValueError, match=r"always.*C\+\+ compiler"):
         small(DoubleDuelingPERDQN, accelerate="always").learn(100)
 
 
-def test_a_function_that_reads_a_value_on_the_host_is_not_compiled():
-    count = th.zeros(())
+def test_when_compiling_fails_the_run_is_recorded(monkeypatch, short_is_long, records_at_once):
+    def fail(function):
+        raise PermissionError("the cache is read-only")
 
-    def function():
-        return count.add_(1 if count > 0 else 2)
-
-    with pytest.warns(UserWarning, match="compiling failed"):
-        assert accelerate(function, Plan("compiled", ""), CPU)() == 2
-    with pytest.raises(RuntimeError, match="always"):
-        accelerate(function, Plan("compiled", "", required=True), CPU)
+    monkeypatch.setattr(compiled, "compile_function", fail)
+    with pytest.warns(UserWarning, match=r"from a recording.*compiling failed.*read-only") as caught:
+        model = small(DoubleDuelingPERDQN, policy_kwargs=STEADY).learn(100)
+    assert (model.plan.path, len(caught)) == ("recorded", 1)
+    assert_same_weights(model, small(DoubleDuelingPERDQN, policy_kwargs=STEADY, accelerate="never").learn(100), 1e-5)
+    with pytest.raises(RuntimeError, match=r"always.*read-only"):
+        small(DoubleDuelingPERDQN, accelerate="always").learn(100)
 
 
 def test_process_wide_settings_stay_as_they_were():
@@ -231,9 +232,13 @@ def test_process_wide_settings_stay_as_they_were():
     def settings():
         return th.get_num_threads(), th.is_grad_enabled(), config.cpp_wrapper, th.get_float32_matmul_precision()
 
-    before = settings()
-    small(DoubleDuelingPERDQN, accelerate="always", policy_kwargs=STEADY).learn(40)
-    assert settings() == before
+    th.set_num_threads(2)
+    try:
+        before = settings()
+        small(DoubleDuelingPERDQN, accelerate="always", policy_kwargs=STEADY).learn(40)
+        assert settings() == before
+    finally:
+        th.set_num_threads(1)
 
 
 @pytest.mark.parametrize("arguments", [{}, {"per_mode": "rank", "head": "implicit"}], ids=str)

@@ -14,7 +14,7 @@ from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, Rain
 from sb3_ext.acceleration.recorded import Recorded
 from sb3_ext.q_learning.heads import HEADS
 from tests.acceleration.test_paths import CHANGES, Dropping, Normalising
-from tests.agents import STEADY, At, assert_same_weights, every_agent, small
+from tests.agents import STEADY, At, assert_same_weights, built, every_agent, small
 from tests.envs import Noise, image_space
 from tests.persistence.test_resume import SETUPS
 
@@ -28,7 +28,7 @@ def assert_agrees(build, n_steps=100, callback=lambda: None):
         model.accelerate, model.policy.optimizer.param_groups[0]["eps"] = mode, 1e-4
         models.append(model.learn(n_steps, callback()))
     eager, recorded = models
-    assert isinstance(recorded._update._step, Recorded)
+    assert isinstance(built(recorded, "update")._step, Recorded)
     assert_same_weights(eager, recorded, atol=1e-5)
     np.testing.assert_array_equal(eager.replay_buffer.actions, recorded.replay_buffer.actions)
 

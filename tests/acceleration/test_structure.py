@@ -9,7 +9,7 @@ from torch.nn.utils import parametrize
 
 from sb3_ext import REINFORCE, DoubleDuelingPERDQN, RainbowDQN
 from sb3_ext.acceleration.recorded import Recorded
-from tests.agents import STEADY, At, assert_same_weights, small
+from tests.agents import STEADY, At, assert_same_weights, built, small
 
 pytestmark = [pytest.mark.filterwarnings("error"), pytest.mark.usefixtures("records_at_once")]
 
@@ -64,19 +64,19 @@ def test_reinforce_acts_with_a_replaced_parameter():
 
 def test_an_unchanged_network_is_traced_once():
     model = small(RainbowDQN).learn(80)
-    update, actor = model._update, model._actor
+    update, actor = built(model, "update"), built(model, "act")
     model.predict(model._last_obs)
     model.set_parameters(model.get_parameters())
     model.learn(80, reset_num_timesteps=False)
-    assert (model._update, model._actor) == (update, actor)
+    assert (built(model, "update"), built(model, "act")) == (update, actor)
 
 
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_so_is_reinforces(env):
     model = REINFORCE("MlpPolicy", env, n_episodes=2, seed=0, device="cpu").learn(1)
-    sampler = model._sampler
+    sampler = built(model, "act")
     model.predict(model._last_obs)
-    assert model.learn(500)._sampler is sampler
+    assert built(model.learn(500), "act") is sampler
 
 
 class Selecting(BaseFeaturesExtractor):
@@ -101,8 +101,8 @@ def test_a_forward_that_depends_on_values_runs_eagerly_and_the_plan_says_so(extr
     )
     assert str(auto.plan).startswith("Running eagerly: capturing failed")
     assert_same_weights(eager, auto)
-    update = auto._update
-    assert auto.learn(80)._update is update
+    update = built(auto, "update")
+    assert built(auto.learn(80), "update") is update
 
 
 def test_a_global_hook_sees_every_forward_pass():

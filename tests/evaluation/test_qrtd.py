@@ -19,7 +19,6 @@ from torch.utils._pytree import tree_map
 
 from sb3_ext import REINFORCE, RainbowDQN, export_onnx
 from sb3_ext.evaluation import QRTD
-from sb3_ext.evaluation.scale import ReturnSize
 from tests.agents import STEADY, At, assert_same_weights, has_changed, small, weights
 from tests.envs import Counter, Noise, Ring, image_space
 
@@ -103,7 +102,6 @@ def test_a_loaded_buffer_sets_the_scale_although_the_env_pays_nothing_more(tmp_p
     collector.save_replay_buffer(tmp_path / "buffer")
     model = evaluator(Lottery(100, silent_steps=1000), learning_rate=0.01, policy_kwargs={"net_arch": []})
     model.load_replay_buffer(tmp_path / "buffer")
-    assert model._return_size.largest == pytest.approx(collector._return_size.largest)
     model.learn(4).train(150, 64)
     assert model.value(1) == pytest.approx(50, abs=10)
 
@@ -115,13 +113,6 @@ def test_growing_the_scale_changes_no_quantile():
         model.policy.grow_scale(scale)
         th.testing.assert_close([network(states) for network in model.policy.networks], before)
         assert [network.head.scale for network in model.policy.networks] == [500, 500]
-
-
-def test_the_size_of_returns_starts_afresh_at_a_termination():
-    size = ReturnSize(2)
-    for rewards, terminated in [([4, -2], [0]), ([4, -4], []), ([0, 0], [])]:
-        size.add(np.array(rewards), terminated, gamma=0.5)
-    assert (size.largest, size.sums.tolist()) == (5, [2, -2.5])
 
 
 def test_value_and_cvar_are_read_off_the_sorted_quantiles():
@@ -293,7 +284,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     resumed = QRTD.load(tmp_path / "model", broken.get_env(), "cpu", force_reset=False, agent=agent)
     resumed.load_replay_buffer(tmp_path / "buffer")
     assert_same_weights(resumed.resume(), whole)
-    np.testing.assert_equal(resumed._agent_state, whole._agent_state)
+    np.testing.assert_equal(resumed._follower.agent_state, whole._follower.agent_state)
 
 
 def test_the_policy_alone_can_be_saved_and_exported(tmp_path):
@@ -317,7 +308,7 @@ def test_the_policy_alone_can_be_saved_and_exported(tmp_path):
     ("arguments", "match"),
     [
         ({"agent": None}, "agent is None"),
-        ({"agent": lambda obs: 0}, "agent .* predict"),
+        ({"agent": 3}, "agent .* predict"),
         ({"agent": PPO}, "agent .* predict"),
         ({"agent": SimpleNamespace(predict=lambda obs, deterministic: 0)}, "agent.predict must take .* 'state'"),
         ({"env": None}, "needs an env"),

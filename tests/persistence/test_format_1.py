@@ -8,6 +8,7 @@ import pytest
 from gymnasium import spaces
 
 from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext.off_policy import learner
 from tests.envs import Counter, Noise
 
 FOLDER = Path(__file__).parent / "format_1"
@@ -53,3 +54,20 @@ def test_the_files_open_whole_and_the_run_finishes(name):
     expected = json.loads((FOLDER / "expected.json").read_text())[name]
     assert contents(model) == pytest.approx(expected, rel=1e-4, abs=1e-5)
     assert model.resume().num_timesteps >= BUDGET
+
+
+@pytest.mark.parametrize(("threshold", "path"), [(20, "recorded"), (21, "eager")])
+def test_a_run_resumes_on_the_path_that_its_whole_budget_calls_for(threshold, path, monkeypatch):
+    monkeypatch.setitem(learner.UPDATES_TO_REPAY, "recorded", threshold)
+    model = RainbowDQN.load(FOLDER / "rainbow", Counter(), device="cpu")
+    model.load_replay_buffer(FOLDER / "rainbow")
+    assert model.resume().plan.path == path
+
+
+def test_the_migration_tells_defaults_from_given_values_and_leaves_nothing_behind():
+    model = RainbowDQN.load(FOLDER / "rainbow", device="cpu")
+    assert (model.per_alpha, model.config.given["per_alpha"], model.config.given["batch_size"]) == (0.6, None, 8)
+    assert RainbowDQN.load(FOLDER / "rainbow", per_mode="rank").per_alpha == 0.7
+    assert vars(model).keys() - {"_logger"} == vars(RainbowDQN("MlpPolicy", Counter())).keys() - {"_logger"} | {
+        "trained_with"
+    }

@@ -71,7 +71,7 @@ def test_the_expected_update_is_the_exact_gradient(returns, gamma, baseline):
     expected = th.zeros(4)
     for first, second in itertools.product(range(3), repeat=2):
         model = REINFORCE.load(file, Fork())
-        model._rng = Script(FORK_TRAJECTORIES[first] + FORK_TRAJECTORIES[second])
+        model._random.generator = Script(FORK_TRAJECTORIES[first] + FORK_TRAJECTORIES[second])
         step = (model.learn(1).policy.theta - theta) / 0.1
         expected += probabilities[first] * probabilities[second] * step
     th.testing.assert_close(expected, exact, atol=1e-5, rtol=0)

@@ -229,7 +229,7 @@ def test_the_compiled_path_takes_the_same_actions_as_the_eager_one():
 
 @needs_compiler
 def test_auto_decides_from_counts_and_keeps_its_decision_on_resume(monkeypatch, capsys):
-    monkeypatch.setitem(sampler.START_UP.calls_to_repay, "compiled", 100)
+    monkeypatch.setitem(sampler.CALLS_TO_REPAY, "compiled", 100)
     model = cartpole(n_episodes=4, verbose=1).learn(150, log_interval=None)
     assert "Running eagerly: the run is too short" in capsys.readouterr().out
     model.learn(180, stop_at(10), log_interval=None)

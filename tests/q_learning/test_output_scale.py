@@ -6,7 +6,6 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
-from sb3_ext.q_learning.output_scale import needed_scale, return_size
 from tests.agents import STEADY, At, assert_same_weights, small
 
 OBS = np.ones(1, np.float32)
@@ -26,15 +25,6 @@ class Prizes(gym.Env):
 
     def step(self, action):
         return OBS, self.unit * (1, 3, 2)[action], True, False, {}
-
-
-def test_the_size_of_returns_from_worked_values():
-    rewards, never = np.array([-1.0, 3, -2, 2]), np.zeros(4)
-    assert return_size(np.tile(rewards, 100), np.zeros(400), gamma=0.9) == pytest.approx(20)
-    assert return_size(rewards, never, gamma=1) == 8
-    assert return_size(rewards, never + 1, gamma=0.9) == 3
-    assert [needed_scale(size, 1) for size in (0, 2000, 5000)] == [1, 1, 10]
-    assert needed_scale(5000, 4) == 4
 
 
 @pytest.mark.parametrize("agent", [DoubleDuelingPERDQN, PrioritizedQRDQN])

@@ -10,8 +10,8 @@ from torch import tensor
 from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.off_policy.update import weighted_mean
 from sb3_ext.q_learning.loss import QLearningLoss
-from sb3_ext.q_learning.munchausen import Munchausen
 from sb3_ext.q_learning.networks import ActionValueNetwork
+from sb3_ext.q_learning.target_rules import Munchausen
 
 
 def constant_network(biases, n_actions, **switches):
@@ -27,7 +27,7 @@ def error_of(online, target, double_q, masks=None, **settings):
     batch = SimpleNamespace(observations=zero, actions=zero, next_observations=zero, rewards=zero + 1)
     batch.next_action_masks = masks
     networks = (constant_network(values, len(values)) for values in (online, target))
-    return QLearningLoss(*networks, double_q, {"td_loss": "mse"}, **settings)(batch, zero + 0.5, None, None)
+    return QLearningLoss(*networks, double_q, {"td_loss": "mse"}, **settings)(batch, zero + 0.5, {})
 
 
 @pytest.mark.parametrize(("double_q", "target"), [(True, 1.0), (False, 5.5)])
@@ -63,20 +63,23 @@ ENTROPY = -(0.25 * math.log(0.25) + 0.75 * math.log(0.75))
 
 @pytest.mark.parametrize(("clip", "bonus"), [(-1, 0.9 * 0.5 * math.log(0.25)), (-0.1, 0.9 * -0.1)])
 def test_the_munchausen_target_of_worked_values(clip, bonus):
-    _, error, _ = error_of([0, 7], [2, 2 + GAP], False, munchausen=Munchausen(0.9, 0.5, clip))
+    _, error, _ = error_of([0, 7], [2, 2 + GAP], False, rule=Munchausen(munchausen_tau=0.5, munchausen_clip=clip))
     assert error.item() == pytest.approx(1 + bonus + 0.5 * (2 + 0.75 * GAP + 0.5 * ENTROPY))
 
 
 def test_with_double_q_the_online_network_gives_munchausens_soft_policy():
-    _, error, _ = error_of([0, GAP], [8, 4], True, munchausen=Munchausen(0, 0.5, -1))
+    _, error, _ = error_of([0, GAP], [8, 4], True, rule=Munchausen(munchausen_alpha=0, munchausen_tau=0.5))
     assert error.item() == pytest.approx(1 + 0.5 * (0.25 * 8 + 0.75 * 4 + 0.5 * ENTROPY))
 
 
 def test_munchausen_averages_quantiles_and_mixes_probabilities():
-    munchausen, q = Munchausen(0.9, 0.5, -1), tensor([[0, GAP]])
-    quantiles = munchausen.soft_value(q, Distribution(tensor([[[0.0, 4], [8, 8]]])))
+    def soft_value(returns):
+        following = SimpleNamespace(scores=tensor([[0, GAP]]), returns=lambda: returns)
+        return Munchausen(munchausen_tau=0.5).next_return(following)
+
+    quantiles = soft_value(Distribution(tensor([[[0.0, 4], [8, 8]]])))
     assert quantiles.values[0].tolist() == pytest.approx([6 + 0.5 * ENTROPY, 7 + 0.5 * ENTROPY])
-    atoms = munchausen.soft_value(q, Distribution(tensor([[[0.0, 4], [0, 4]]]), tensor([[[1.0, 0], [0.2, 0.8]]])))
+    atoms = soft_value(Distribution(tensor([[[0.0, 4], [0, 4]]]), tensor([[[1.0, 0], [0.2, 0.8]]])))
     assert atoms.values[0].tolist() == pytest.approx([0.5 * ENTROPY, 4 + 0.5 * ENTROPY])
     assert atoms.probabilities[0].tolist() == pytest.approx([0.4, 0.6])
 
@@ -94,7 +97,9 @@ def test_the_implicit_loss_of_worked_values():
     fractions = tensor([[[1 / 3, 2 / 3]], [[0, 1 / 2]]])
     # Z = [0.5, 1.5] and y = [1, 1.5], so u = [0.5, 1] at τ = 1/3, and [−0.5, 0] at τ = 2/3.
     for kappa, expected in ((0, (0.5 + 1) / 2 / 3 + 0.5 / 2 / 3), (1, (0.125 + 0.5) / 2 / 3 + 0.125 / 2 / 3)):
-        loss, error, _ = QLearningLoss(network, network, False, {"kappa": kappa})(batch, 0.5 * one, None, fractions)
+        loss, error, _ = QLearningLoss(network, network, False, {"kappa": kappa})(
+            batch, 0.5 * one, {"fractions": fractions}
+        )
         assert (loss.item(), error.item()) == pytest.approx((expected, expected / 2), abs=1e-6)
 
 
@@ -105,8 +110,5 @@ def test_risk_changes_the_action_and_the_bootstrap():
     batch = SimpleNamespace(
         observations=zero, actions=zero + 1, next_observations=zero, rewards=zero, next_action_masks=None
     )
-    losses = [
-        QLearningLoss(network, network, False, {"kappa": 0}, alpha)(batch, zero + 1, None, None)[0]
-        for alpha in (0.5, 1)
-    ]
+    losses = [QLearningLoss(network, network, False, {"kappa": 0}, alpha)(batch, zero + 1, {})[0] for alpha in (0.5, 1)]
     assert losses[0] == 0 < losses[1]

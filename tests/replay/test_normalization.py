@@ -7,7 +7,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import DoubleDuelingPERDQN
 from sb3_ext.replay.normalization import HostNormalizer, StagedNormalizer
-from tests.agents import At, has_changed, small, weights
+from tests.agents import At, built, has_changed, small, weights
 from tests.envs import Noise
 
 BOX = spaces.Box(1e4, 1e4 + 5, (2, 3), np.float64)
@@ -53,6 +53,6 @@ def test_a_subclass_that_normalises_in_its_own_way_is_obeyed():
 def test_turning_normalisation_off_in_mid_run_reaches_the_batches(switch):
     env = VecNormalize(make_vec_env("CartPole-v1"))
     model = small(DoubleDuelingPERDQN, env).learn(60, At(40, lambda _: setattr(env, switch, False)))
-    scaling, values = model._update._scaling, th.full((1, 4), 50.0)
+    scaling, values = built(model, "update")._scaling, th.full((1, 4), 50.0)
     assert th.equal(scaling.observations(values), values) == (switch == "norm_obs")
     assert th.equal(scaling.rewards(values), values) == (switch == "norm_reward")

@@ -1,0 +1,34 @@
+"""An agent's own random stream, and the global generators as they were when it was saved."""
+
+import random
+from typing import Any
+
+import numpy as np
+import torch as th
+
+from sb3_ext.parts import Part
+
+
+class Randomness(Part):
+    saved = ("generator", "global_state")
+
+    generator: np.random.Generator
+    #: From a file, until the model next learns.
+    global_state: tuple | None = None
+
+    def seed(self, seed: int | None) -> None:
+        """Without a seed the agent follows NumPy's global one, as SB3's agents do."""
+        entropy = np.random.randint(2**31, size=4) if seed is None else seed
+        # A child stream differs from the one that Gymnasium gives an env with the same seed.
+        self.generator, self.global_state = np.random.default_rng(entropy).spawn(1)[0], None
+
+    def state(self) -> dict[str, Any]:
+        now = self.global_state or (random.getstate(), np.random.get_state(), th.get_rng_state().numpy())
+        return {"generator": self.generator, "global_state": now}
+
+    def restore_global_state(self) -> None:
+        """Dropout, SB3's buffers and some envs draw from the global generators."""
+        if self.global_state is not None:
+            random.setstate(self.global_state[0])
+            np.random.set_state(self.global_state[1])
+            th.set_rng_state(th.tensor(self.global_state[2]))

@@ -1,0 +1,121 @@
+"""From a Q-learning agent's arguments to its config, and from that to its policy's arguments and its loss."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from stable_baselines3.common.utils import LinearSchedule
+
+from sb3_ext.config import Change, Config, Settler
+from sb3_ext.off_policy.config import settle_replay, settle_updates
+from sb3_ext.off_policy.update import Objective
+from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
+from sb3_ext.q_learning.loss import QLearningLoss
+from sb3_ext.q_learning.target_rules import TARGET_RULES
+
+#: The settings that go to the policy under their own names.
+NETWORK_SWITCHES = ("head", "dueling", "noisy_std", "mixed_precision", "cvar_alpha")
+#: sb3-contrib takes this head argument in ``policy_kwargs``.
+_IN_POLICY_KWARGS = "n_quantiles"
+
+
+def q_learning_config(given: Mapping[str, Any], defaults: Mapping[str, Any], n_envs: int) -> Config:
+    settle = Settler(given, defaults)
+    _take_over_head_kwargs(settle)
+    settle_updates(settle, n_envs)
+    settle_replay(settle)
+    _settle_network(settle)
+    _settle_targets(settle)
+    _settle_exploration(settle)
+    return settle.config()
+
+
+def _take_over_head_kwargs(settle: Settler) -> None:
+    """``policy_kwargs=dict(head_kwargs=...)`` is another way to give the head's arguments."""
+    head_kwargs = (settle.given["policy_kwargs"] or {}).get("head_kwargs") or {}
+    for name in head_kwargs.keys() - {_IN_POLICY_KWARGS}:
+        if settle.given.get(name) not in (None, head_kwargs[name]):
+            raise ValueError(f"head_kwargs has {name}={head_kwargs[name]!r}, but {name} is {settle.given[name]!r}")
+        settle.given[name] = head_kwargs[name]
+
+
+def _settle_part(settle: Settler, kind: str, choices: Mapping[str, Any], attribute: str, change: Change) -> None:
+    """The arguments that the chosen head or rule declares in ``attribute``. Those of the others cannot apply."""
+    chosen = settle.values[kind]
+    own = getattr(choices[chosen], attribute)
+    for name in sorted({name for part in choices.values() for name in getattr(part, attribute)} - {_IN_POLICY_KWARGS}):
+        settle.take(name, own.get(name), unless=name not in own and f"with {kind}={chosen!r}", change=change)
+
+
+def _settle_network(settle: Settler) -> None:
+    for name in ("dueling", "noisy", "mixed_precision"):
+        settle.choice(name, change="never")
+    settle.number("noisy_std", 0, default=0.5, unless=not settle.values["noisy"] and "with noisy=False", change="never")
+    head = settle.choice("head", HEADS, change="never")
+    _settle_part(settle, "head", HEADS, "arguments", "never")
+
+    policy_kwargs = settle.values["policy_kwargs"]
+    has_quantiles = _IN_POLICY_KWARGS in policy_kwargs or _IN_POLICY_KWARGS in (policy_kwargs.get("head_kwargs") or {})
+    if has_quantiles and _IN_POLICY_KWARGS not in HEADS[head].arguments:
+        raise ValueError(f"n_quantiles in policy_kwargs cannot apply with head={head!r}; leave it unset")
+
+
+def _settle_targets(settle: Settler) -> None:
+    values = settle.values
+    settle.choice("double_q")
+    _settle_part(settle, "head", HEADS, "loss_arguments", "rebuild")
+    HEADS[values["head"]].check_loss_arguments(**_pick(values, HEADS[values["head"]].loss_arguments))
+    check_cvar_alpha(settle.take("cvar_alpha"), values["head"])
+
+    munchausen = settle.choice("munchausen")
+    name = settle.choice("target_rule", TARGET_RULES, default="munchausen" if munchausen else "greedy")
+    if munchausen and name != "munchausen":
+        raise ValueError(f"target_rule ({name!r}) cannot apply with munchausen=True, which is a rule of its own")
+    _settle_part(settle, "target_rule", TARGET_RULES, "arguments", "rebuild")
+    rule = TARGET_RULES[name](**_pick(values, TARGET_RULES[name].arguments))
+    if values["cvar_alpha"] < 1 and not rule.takes_risk:
+        raise ValueError(
+            f"cvar_alpha ({values['cvar_alpha']}) cannot apply with {name} targets, which are defined on mean returns; "
+            "give cvar_alpha to predict instead"
+        )
+    if misplaced := sorted(values["policy_kwargs"].keys() & values.keys() - {"policy_kwargs"}):
+        raise ValueError(f"{misplaced[0]} is an argument of the agent, not an entry of policy_kwargs")
+
+
+def _settle_exploration(settle: Settler) -> None:
+    # The rest of a schedule written for SB3 is SB3's.
+    as_in_sb3 = settle.is_given("exploration_fraction") or settle.is_given("exploration_final_eps")
+    first = settle.number("exploration_initial_eps", 0, 1, default=1.0 if as_in_sb3 else None, change="free")
+    last = settle.defaults["sb3_final_eps" if as_in_sb3 else "exploration_final_eps"]
+    last = settle.number("exploration_final_eps", 0, 1, default=min(last, first), change="free")
+    fraction = settle.number("exploration_fraction", 0, default=0.1 if as_in_sb3 else None, change="free")
+    if not callable(
+        schedule := settle.take("exploration_schedule", LinearSchedule(first, last, fraction), change="free")
+    ):
+        raise ValueError(f"exploration_schedule ({schedule!r}) must be a function of the progress remaining")
+
+
+def _pick(values: Mapping[str, Any], names: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: values[name] for name in names if name != _IN_POLICY_KWARGS}
+
+
+def policy_arguments(config: Config, defaults: Mapping[str, Any], takes_quantiles: bool) -> dict[str, Any]:
+    """``policy_kwargs`` itself stays as the user gave it, which is what ``load`` compares.
+
+    :param defaults: entries that go over it
+    :param takes_quantiles: whether the policy class has sb3-contrib's ``n_quantiles`` argument
+    """
+    arguments = config.policy_kwargs | dict(defaults)
+    head_kwargs = (arguments.get("head_kwargs") or {}) | _pick(config.values, HEADS[config.head].arguments)
+    if _IN_POLICY_KWARGS in arguments and not takes_quantiles:
+        head_kwargs.setdefault(_IN_POLICY_KWARGS, arguments.pop(_IN_POLICY_KWARGS))
+    return arguments | {name: config.values[name] for name in NETWORK_SWITCHES} | {"head_kwargs": head_kwargs}
+
+
+def q_learning_objective(config: Config, networks: Any, batch_size: int) -> Objective:
+    rule = TARGET_RULES[config.target_rule]
+    head_arguments = _pick(config.values, HEADS[config.head].loss_arguments)
+    own_rule = rule(**_pick(config.values, rule.arguments))
+    online, target = networks
+    return QLearningLoss(online, target, config.double_q, head_arguments, config.cvar_alpha, own_rule).objective(
+        batch_size
+    )
