@@ -9,7 +9,7 @@ if TYPE_CHECKING:
     from sb3_ext.export import export_onnx
     from sb3_ext.policy_gradient import REINFORCE, GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy
     from sb3_ext.q_learning import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
-    from sb3_ext.replay import PrioritizedReplayBuffer
+    from sb3_ext.replay import PrioritizedReplayBuffer, Transitions
 
 __all__ = [
     "QRTD",
@@ -21,6 +21,7 @@ __all__ = [
     "PrioritizedReplayBuffer",
     "RainbowDQN",
     "SoftmaxPolicy",
+    "Transitions",
     "export_onnx",
 ]
 

@@ -16,13 +16,26 @@ def _refuse(name: str, values: np.ndarray, is_bad: np.ndarray, problem: str) -> 
         raise ValueError(f"{name} has {values[tuple(where)]}{row}, which is {problem}")
 
 
+def _first_odd_row(values: Any) -> str:
+    """Where the text, or the row of another length, is."""
+    entries = values.to_numpy() if hasattr(values, "to_numpy") else values
+    for row, entry in enumerate(entries if isinstance(entries, list | tuple | np.ndarray) and len(entries) > 1 else ()):
+        try:
+            is_odd = np.array(entry, np.float64).shape != np.shape(entries[0])
+        except (TypeError, ValueError):
+            is_odd = True
+        if is_odd:
+            return f", but row {row} has {entry!r}"
+    return ""
+
+
 def numbers(name: str, values: Any) -> np.ndarray:
     """An array of finite numbers. A column of objects, as pandas may give, is converted."""
     try:
         array = np.asarray(values)
         array = array if array.dtype.kind in "biuf" else np.array(array.tolist(), np.float64)
     except (TypeError, ValueError) as error:
-        raise ValueError(f"{name} must be an array of numbers ({error})") from error
+        raise ValueError(f"{name} must be an array of numbers{_first_odd_row(values)} ({error})") from error
     if array.dtype.kind == "f":
         # Networks and buffers work in single precision.
         rows = np.atleast_1d(array)
@@ -70,6 +83,18 @@ def members(name: str, values: Any, space: spaces.Space, n_rows: int | None) -> 
     if converted.dtype.kind != "f" and converted.dtype != array.dtype:
         _refuse(name, array, converted != array, f"outside {space}")
     return converted
+
+
+def are_equal(first: Observation, second: Observation) -> np.ndarray:
+    """(rows,), true where two batches of one shape have the same entry."""
+    pairs = [(first[key], second[key]) for key in first] if isinstance(first, dict) else [(first, second)]
+    return np.all([(one == other).all(axis=tuple(range(1, one.ndim))) for one, other in pairs], axis=0)
+
+
+def require_a_choice(name: str, masks: np.ndarray) -> None:
+    if len(empty := np.flatnonzero(~masks.any(axis=1))):
+        row = f" in row {empty[0]}" if len(masks) > 1 else ""
+        raise ValueError(f"{name} forbids every action{row}; at least one must be allowed")
 
 
 def require_allowed(name: str, actions: np.ndarray, masks: np.ndarray, space: Any) -> None:

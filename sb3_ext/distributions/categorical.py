@@ -46,14 +46,3 @@ def cross_entropy(logits: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
     """
     loss = -(target * logits.log_softmax(dim=1)).sum(dim=1)
     return loss, (loss.detach() + (target * target.clamp(min=1e-30).log()).sum(dim=1)).clamp(min=0)
-
-
-def central_range(values: Tensor, probabilities: Tensor, tail: float) -> tuple[Tensor, Tensor]:
-    """The lowest ``tail`` quantile and the highest 1 − ``tail`` quantile in a batch of distributions.
-
-    :param values: (batch, m), ascending
-    :param probabilities: (batch, m)
-    """
-    cumulative = probabilities.cumsum(dim=1)
-    low = values.masked_fill(cumulative < tail, th.inf).min()
-    return low, values.masked_fill(cumulative - probabilities > 1 - tail, -th.inf).max()

@@ -28,6 +28,8 @@ def qrtd_defaults(space: spaces.Space, policy_kwargs: dict[str, Any]) -> dict[st
     schedule = PerCallSchedule(rate, rate / 1000)
     return {"learning_rate": schedule, "steps_per_update": 4, "per_mode": "uniform", "per_final_beta": 1.0} | {
         "per_alpha": 0.6,
+        "per_eps": 1e-6,
+        "weight_averaging": 0,
         "per_beta": 0.4,
     }
 
@@ -49,6 +51,8 @@ def qrtd_objective(config: Config, networks: Any, batch_size: int) -> Objective:
     with_one_action = QLearningLoss(networks[0], networks[1], double_q=False, head_arguments={"kappa": config.kappa})
 
     def loss(batch: PrioritizedReplayBufferSamples, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return with_one_action(batch._replace(actions=th.zeros_like(batch.dones), next_action_masks=None), *others)
+        return with_one_action(
+            batch._replace(actions=th.zeros_like(batch.dones), action_masks=None, next_action_masks=None), *others
+        )
 
     return with_one_action.objective(batch_size)._replace(loss=loss)

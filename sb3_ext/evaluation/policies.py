@@ -55,12 +55,6 @@ class MlpPolicy(QuantileMlpPolicy):
         network.head = ScaledQuantileHead(self.n_quantiles).to(self.device)
         return network
 
-    def grow_scale(self, scale: float) -> None:
-        """Have both networks work in units of at least ``scale``. No quantile changes."""
-        networks: Any = self.networks
-        for network in networks:
-            network.grow_scale(scale)
-
     def prepare(self, observation: Observation) -> tuple[Any, bool]:
         """Also refuses discrete states that the observation space does not have."""
         prepared = super().prepare(observation)
@@ -69,7 +63,7 @@ class MlpPolicy(QuantileMlpPolicy):
 
     def returns(self, obs: PyTorchObs) -> Distribution:
         """Each state's quantiles, (batch, n_quantiles), which may cross."""
-        return Distribution(self.networks[0].outputs(obs).squeeze(1))
+        return Distribution(self.acting_network.outputs(obs).squeeze(1))
 
     def forward(self, obs: PyTorchObs) -> Tensor:  # type: ignore[override]
         """Each state's quantiles in ascending order, (batch, n_quantiles)."""

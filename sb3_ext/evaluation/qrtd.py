@@ -19,7 +19,7 @@ from sb3_ext.evaluation.following import Follower, as_predictor, check_normalize
 from sb3_ext.evaluation.policies import QRTD_POLICIES, MlpPolicy
 from sb3_ext.observations import Observation
 from sb3_ext.off_policy import ReplayAlgorithm
-from sb3_ext.off_policy.learner import Learner
+from sb3_ext.off_policy.algorithm import Choice
 from sb3_ext.off_policy.own_loop import SpacesOnly
 from sb3_ext.off_policy.replay_keeping import Step
 from sb3_ext.q_learning.policy_choice import policy_defaults
@@ -30,10 +30,6 @@ _ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spa
 def _cvar_weights(n: int, alpha: float) -> np.ndarray:
     """(n,): each ascending quantile's share of the worst α of the returns."""
     return (np.clip(alpha * n - np.arange(n), 0, 1) / (alpha * n)).astype(np.float32)
-
-
-def _scale_for(size: float, head: Any, config: Config) -> float | None:
-    return size if size > head.scale.item() * (1 + 1e-7) else None
 
 
 class QRTD(ReplayAlgorithm):
@@ -72,6 +68,7 @@ class QRTD(ReplayAlgorithm):
     algorithm_name = "QRTD"
     policy_aliases = QRTD_POLICIES
     policy: MlpPolicy
+    _objective = staticmethod(qrtd_objective)
 
     def __init__(
         self,
@@ -118,9 +115,6 @@ class QRTD(ReplayAlgorithm):
     def _configure(self, given: Mapping[str, Any]) -> Config:
         return qrtd_config(given, self._defaults, self.n_envs)
 
-    def _make_learner(self) -> Learner:
-        return Learner(self._runner, qrtd_objective, _scale_for)
-
     def _make_policy(self) -> BasePolicy:
         space, policy_kwargs = self.observation_space, self._config.policy_kwargs
         if not isinstance(self.action_space, _ACTION_SPACES):
@@ -156,8 +150,8 @@ class QRTD(ReplayAlgorithm):
         has_use = self.agent is None or takes_masks(as_predictor(self.agent, self.observation_space))
         return sum(option_counts(self.action_space)) if has_use else 0
 
-    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> np.ndarray:
-        return self._follower(self, obs, masks)
+    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> Choice:
+        return self._follower(self, obs, masks), None
 
     def _store(self, buffer: ReplayBuffer, step: Step) -> None:
         # Whatever is done is the policy that is evaluated.

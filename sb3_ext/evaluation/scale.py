@@ -6,10 +6,11 @@ suit every task if the network's outputs are multiplied by the size of the retur
 
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from sb3_ext.acceleration import capture_safe
 from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.distributions.reward_statistics import RewardStatistics
 from sb3_ext.q_learning.heads.quantile import QuantileHead
 
 # Until a reward arrives, every quantile is as good as 0.
@@ -24,6 +25,13 @@ class ScaledQuantileHead(QuantileHead):
         super().__init__(n_quantiles)
         self.use_scale()
         self.scale.fill_(_INITIAL_SCALE)
+
+    @property
+    def follows_rewards(self) -> bool:
+        return True
+
+    def calibrate(self, rewards: RewardStatistics, values: Tensor | None, last_layer: nn.Module) -> None:
+        self.rescale(self.scale.clamp(min=max(-rewards.lowest_return, rewards.highest_return)), last_layer)
 
     def loss(
         self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any

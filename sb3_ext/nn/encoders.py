@@ -17,12 +17,17 @@ from torch import Tensor, nn
 
 from sb3_ext.acceleration import capture_safe
 from sb3_ext.nn.channels import channel_axis_of, clear_channel_axis, image_size, shortest_end
-from sb3_ext.observations import is_image
+from sb3_ext.observations import is_image, space_parts
 
 
 def is_small_image(space: spaces.Space, channel_axis: int | None = None) -> bool:
     """Whether the space is of images too small to get through the Nature CNN's convolutions."""
     return is_image(space) and min(image_size(space, channel_axis)) < 36
+
+
+def has_large_images(space: spaces.Space) -> bool:
+    """Whether the observations have a part like Atari's screen, as opposed to a grid or a board."""
+    return any(is_image(part) and not is_small_image(part) for part in space_parts(space))
 
 
 def _convolutions(n_channels: int, *layers: tuple[int, int, int], padding: int = 0) -> list[nn.Module]:

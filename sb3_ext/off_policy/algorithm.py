@@ -20,6 +20,7 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import MaybeCallback, RolloutReturn, TrainFreq, TrainFrequencyUnit
 from stable_baselines3.common.utils import configure_logger, should_collect_more_steps, update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
+from stable_baselines3.her import HerReplayBuffer
 
 from sb3_ext.acceleration import Plan, Runner
 from sb3_ext.acting import as_masks
@@ -27,17 +28,25 @@ from sb3_ext.acting.stepping import with_final_observations
 from sb3_ext.arguments import require_integer
 from sb3_ext.config import Config
 from sb3_ext.observations import Observation
+from sb3_ext.off_policy import forecasts
+from sb3_ext.off_policy.calibration import Calibration
 from sb3_ext.off_policy.config import BUFFER_SHAPE
 from sb3_ext.off_policy.learner import UPDATES_TO_REPAY, Learner
+from sb3_ext.off_policy.offline import Offline
 from sb3_ext.off_policy.own_loop import OwnLoop, SpacesOnly
 from sb3_ext.off_policy.replay_keeping import ReplayKeeper, Step, make_buffer, store
-from sb3_ext.off_policy.schedule import Annealing, PerCallSchedule, Rollout
+from sb3_ext.off_policy.schedule import Annealing, PerCallSchedule, Rollout, WarmUp
+from sb3_ext.off_policy.update import Objective, Source
 from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.persistence.files import File
 from sb3_ext.replay import PrioritizedReplayBuffer
+from sb3_ext.replay.logs import LogBuffer
 from sb3_ext.replay.stock import cut_open_episodes
+from sb3_ext.replay.transitions import Transitions
 
 SelfReplay = TypeVar("SelfReplay", bound="ReplayAlgorithm")
+#: An action for each env, and which of them are not the policy's own, if earlier windows are to end before those.
+Choice = tuple[np.ndarray, np.ndarray | None]
 
 # With train_freq in episodes the number of updates is unknown, so assume long episodes.
 _ASSUMED_EPISODE_STEPS = 1000
@@ -57,10 +66,11 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     def _make_policy(self) -> BasePolicy:
         raise NotImplementedError
 
-    def _make_learner(self) -> Learner:
+    @staticmethod
+    def _objective(config: Config, networks: Any, batch_size: int) -> Objective:
         raise NotImplementedError
 
-    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> np.ndarray:
+    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> Choice:
         raise NotImplementedError
 
     def _mask_width(self) -> int:
@@ -71,9 +81,10 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
 
     def _finish_construction(self, arguments: dict[str, Any]) -> None:
         self._runner = Runner(UPDATES_TO_REPAY)
-        self._learner = self._make_learner()
+        self._calibration, self._warm_up = Calibration(), WarmUp()
+        self._learner = Learner(self._runner, self._calibration, self._objective)
         self._keeper, self._own_loop = ReplayKeeper(), OwnLoop()
-        self._rollout, self._annealing = Rollout(), Annealing()
+        self._rollout, self._annealing, self._offline = Rollout(), Annealing(), Offline()
         super()._finish_construction(arguments)
 
     @classmethod
@@ -112,8 +123,10 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         self.policy = self._make_policy().to(self.device)
 
     def _new_buffer(self) -> None:
-        config = self._config
+        config, logs = self._config, getattr(self.replay_buffer, "logs", None)
         self.replay_buffer = make_buffer(self, config, config.buffer_size, config.replay_buffer_class)
+        if logs and isinstance(self.replay_buffer, PrioritizedReplayBuffer):
+            self.replay_buffer.logs = logs
         self._configure_buffer()
 
     def _configure_buffer(self) -> None:
@@ -144,9 +157,6 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     @property
     def plan(self) -> Plan:
         """The path that acting and learning take (``plan.path``), and why (``plan.reason``)."""
-        return self._check_path()
-
-    def _check_path(self) -> Plan:
         return self._runner.check(self._config.accelerate, self.policy.networks, self.policy.optimizer)
 
     @property
@@ -196,6 +206,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
                     break
                 self._train_if_due(rollout.episode_timesteps, act_first=self.num_timesteps < total_timesteps)
             self._finish_training()
+        self._diagnostics.check_rewards()
         callback.on_training_end()
         return self
 
@@ -207,6 +218,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         *args: Any,
         **kwargs: Any,
     ) -> tuple[int, BaseCallback]:
+        self._offline.leave(self)
         config, progress_before = self.config, self._current_progress_remaining
         self._own_loop.is_running = False
         resets_env = self._return_to_env(reset_num_timesteps)
@@ -227,10 +239,12 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
                 None if reset_num_timesteps else progress_before, self._current_progress_remaining
             )
         self._start_run()
+        is_default = config.given["learning_starts"] is None
         if (
-            reset_num_timesteps
+            is_default
+            and not self._warm_up.n_steps
             and 0 < total_timesteps <= config.learning_starts
-            and config.given["learning_starts"] is None
+            and reset_num_timesteps
         ):
             warnings.warn(
                 f"learn({total_timesteps}) will make no update, since learning_starts is {config.learning_starts} by "
@@ -250,17 +264,26 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             self._runner.expect(self._updates_from(self.num_timesteps))
         if self.num_timesteps == 0:
             self._keeper.run_id = int(self._random.generator.integers(2**62))
-        self._keeper.wait_for_refill(self.replay_buffer, self._config, self.num_timesteps)
+        if self.num_timesteps or self._n_updates:
+            self._keeper.wait_for_refill(self.replay_buffer, self._config, self.num_timesteps)
+        # HER finds rewards in experience that had none, and a loaded buffer may have some.
+        if not self._warm_up.has_reward:
+            buffer = self.replay_buffer
+            self._warm_up.has_reward = isinstance(buffer, HerReplayBuffer) or bool(
+                buffer.rewards[: buffer.size()].any()
+            )
         self._keeper.loaded_stamp = None
 
     def _updates_from(self, step: int) -> float:
         """The updates that the budget allows from a step on."""
-        n_steps = self._total_timesteps - max(step, self.learning_starts)
+        return (self._total_timesteps - max(step, self.learning_starts)) * self._updates_per_step()
+
+    def _updates_per_step(self) -> float:
         frequency, unit = self._config.train_freq
         if self.gradient_steps < 0:
-            return n_steps
+            return 1.0
         steps_per_unit = self.n_envs if unit == TrainFrequencyUnit.STEP else _ASSUMED_EPISODE_STEPS
-        return n_steps * self.gradient_steps / (frequency * steps_per_unit)
+        return self.gradient_steps / (frequency * steps_per_unit)
 
     def _mask_obstacle(self) -> str | None:
         if isinstance(self.replay_buffer, PrioritizedReplayBuffer):
@@ -313,8 +336,12 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         self, learning_starts: int, action_noise: ActionNoise | None = None, n_envs: int = 1
     ) -> tuple[np.ndarray, np.ndarray]:
         obs: Any = self._last_obs
-        actions = self._choose_actions(obs, self._collector.masks, self.num_timesteps < learning_starts)
+        warming_up = self._steps_past_warm_up(learning_starts) < 0
+        actions, self._rollout.off_policy = self._choose_actions(obs, self._collector.masks, warming_up)
         return actions, actions
+
+    def _steps_past_warm_up(self, learning_starts: float) -> float:
+        return self._warm_up.steps_past(self._config, self.num_timesteps, learning_starts)
 
     def _take_env_step(self, other_buffer: ReplayBuffer | None, step: tuple, log_interval: int | None) -> None:
         self._store_transition(self.replay_buffer if other_buffer is None else other_buffer, *step)
@@ -339,8 +366,12 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         raw_new_obs: Any = new_obs if normalizer is None else normalizer.get_original_obs()
         ended = dones.nonzero()[0].tolist()
         next_obs = with_final_observations(raw_new_obs, ended, infos, normalizer) if ended else raw_new_obs
+        masks = self._collector.masks
         next_masks = self._collector.note_step(self.env, dones, infos)  # type: ignore[arg-type]
-        self._store(replay_buffer, Step(obs, buffer_action, reward, next_obs, dones, infos, next_masks))
+        self._store(
+            replay_buffer,
+            Step(obs, buffer_action, reward, next_obs, dones, infos, masks, next_masks, self._rollout.off_policy),
+        )
         self._last_obs, self._last_original_obs = new_obs, raw_new_obs
 
     # The user's loop
@@ -356,8 +387,8 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         masks = None if action_masks is None else as_masks(action_masks, self.n_envs, self._checked_mask_width())
         config = self._enter_own_loop()
         seen: Any = obs if self._normalizer is None else self._normalizer.normalize_obs(obs)
-        actions = self._choose_actions(seen, masks, self.num_timesteps < config.learning_starts)
-        self._own_loop.proposal = obs, masks, actions.copy()
+        actions, off_policy = self._choose_actions(seen, masks, self._steps_past_warm_up(config.learning_starts) < 0)
+        self._own_loop.proposal = obs, masks, actions.copy(), False if off_policy is None else off_policy
         return actions[0] if self.n_envs == 1 else actions
 
     def observe(
@@ -407,6 +438,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
 
     def _enter_own_loop(self) -> Config:
         config, loop = self.config, self._own_loop
+        self._offline.leave(self)
         if self.replay_buffer is None:
             self._new_buffer()
         if not self._total_timesteps and (schedule := self._schedule_over_the_run(config)):
@@ -437,10 +469,59 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         is_annealed = config.given["per_final_beta"] is not None and config.per_final_beta != config.per_beta
         return "per_final_beta" if is_annealed else None
 
+    # Logs
+
+    def learn_offline(
+        self: SelfReplay, logs: Transitions, n_updates: int, callback: MaybeCallback = None, progress_bar: bool = False
+    ) -> SelfReplay:
+        """Learn from logged experience, with no env. A later ``learn`` or ``observe`` keeps the logs in its batches.
+
+        :param logs: they take the place of any that were given before
+        :param n_updates: the number of gradient steps
+        :param callback: called after each update, which it counts as a step
+        :param progress_bar: whether to show one
+        :return: the model
+        """
+        if not isinstance(logs, Transitions):
+            raise ValueError(f"logs must be Transitions, not a {type(logs).__name__}")
+        require_integer("n_updates", n_updates, 0)
+        self._offline.leave(self)
+        if self.replay_buffer is None:
+            self._new_buffer()
+        if not isinstance(self.replay_buffer, PrioritizedReplayBuffer):
+            raise ValueError(f"{type(self.replay_buffer).__name__} cannot keep logs; leave replay_buffer_class unset")
+        self.replay_buffer.logs = self._log_buffer(logs)
+        self._note_inputs(logs.action_masks)
+        self._warm_up.is_needless = self._warm_up.has_reward = True
+        self._calibration.start_anew()
+        self._offline.n_budgeted = self._offline.n_left = n_updates
+        self._runner.expect(n_updates)
+        return self._run_offline(callback, progress_bar)
+
+    def _log_buffer(self, logs: Transitions) -> PrioritizedReplayBuffer:
+        return LogBuffer(logs, self.observation_space, self.action_space, self.device)
+
+    def _run_offline(self: SelfReplay, callback: MaybeCallback = None, progress_bar: bool = False) -> SelfReplay:
+        self._runner.verbose, self._rollout.early_actions = self.verbose, None
+        self._random.global_state = self._keeper.loaded_stamp = None
+        self._offline.run(self, callback, progress_bar)
+        return self
+
+    def _update_offline(self) -> None:
+        """One update, and the env steps' worth of upkeep that would go with it."""
+        config = self.config
+        self.train(gradient_steps=1, batch_size=config.batch_size)
+        interval = max(round(config.target_update_interval * self._updates_per_step()), 1)
+        if (self._offline.n_updates + 1) % interval == 0:
+            self._learner.copy_target(self.policy, config.tau)
+
     # What follows every step, whoever made it
 
     def _store(self, buffer: ReplayBuffer, step: Step) -> None:
         store(buffer, step)
+        self._warm_up.note(step.rewards)
+        self._diagnostics.note(step.obs, step.actions, step.rewards, step.dones)
+        self._offline.steps_since += self.n_envs
         if step.next_masks is not None and "masks" not in self.trained_with:
             self._note_inputs(step.next_masks)
 
@@ -449,6 +530,8 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         if self._total_timesteps:
             self._update_current_progress_remaining(self.num_timesteps, self._total_timesteps)
         self._on_step()
+        if self._n_calls % max(forecasts.INTERVAL // self.n_envs, 25) == 0:
+            self._compare_forecasts()
         for done in dones.tolist():
             if done:
                 self._rollout.n_episodes += 1
@@ -462,10 +545,20 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         if self._n_calls % max(config.target_update_interval // self.n_envs, 1) == 0:
             self._learner.copy_target(self.policy, config.tau)
 
+    def _compare_forecasts(self) -> None:
+        buffer, network, gamma = self.replay_buffer, self.policy.networks[1], self._config.gamma
+        if isinstance(buffer, PrioritizedReplayBuffer) and buffer.size():
+            self._diagnostics.note_values(
+                *forecasts.predicted_and_realised(network, buffer, self._normalizer, gamma), gamma
+            )
+
     def _train_if_due(self, n_steps_collected: int, act_first: bool) -> None:
         config = self._config
         gradient_steps = config.gradient_steps if config.gradient_steps >= 0 else n_steps_collected
-        if gradient_steps > 0 and self.num_timesteps > max(config.learning_starts, self._keeper.refill_until):
+        may_train = (
+            self._steps_past_warm_up(config.learning_starts) > 0 and self.num_timesteps > self._keeper.refill_until
+        )
+        if gradient_steps > 0 and may_train:
             if act_first and self._overlaps():
                 self._rollout.early_actions = self._sample_action(config.learning_starts, None, self.n_envs)
             self.train(batch_size=config.batch_size, gradient_steps=gradient_steps)
@@ -483,16 +576,25 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         if gradient_steps < 1:
             return
         self._finish_training()
-        config, buffer, normalizer = self.config, self.replay_buffer, self._normalizer
+        config, sources = self.config, self._sources(batch_size)
         self._update_learning_rate(self.policy.optimizer)
         self._configure_buffer()
-        self._learner.keep_up(self.policy, buffer, normalizer, config)
-        self._check_path()
-        rng = self._random.generator
-        self._learner.start(self.policy, buffer, normalizer, config, gradient_steps, batch_size, rng)
+        rng, caution = self._random.generator, 1.0 if self._offline.is_running else self._offline.caution
+        self._learner.start(self.policy, sources, self._normalizer, config, gradient_steps, caution, rng)
         self._n_updates += gradient_steps
         if self._rollout.early_actions is None:
             self._finish_training()
+
+    def _sources(self, batch_size: int) -> list[Source]:
+        """Logs make up half of each batch (Ball et al. 2023), or all of it while there is nothing else."""
+        require_integer("batch_size", batch_size)
+        own = self.replay_buffer
+        logs = getattr(own, "logs", None)
+        if logs is not None and (self._offline.is_running or not own.size()):
+            return [Source(logs, batch_size)]
+        if logs is None or batch_size == 1:
+            return [Source(own, batch_size)]
+        return [Source(own, batch_size - batch_size // 2), Source(logs, batch_size // 2)]
 
     def _finish_training(self) -> None:
         if statistics := self._learner.finish():
@@ -522,6 +624,24 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             return self._logger
 
     # Files
+
+    def resume(self: SelfReplay, callback: MaybeCallback = None, **kwargs: Any) -> SelfReplay:
+        """Finish an interrupted ``learn`` or ``learn_offline``, with its original budget and schedules.
+
+        :param callback: as in ``learn``
+        :param kwargs: the other arguments of that method, such as ``progress_bar``
+        """
+        if not self._offline.n_left:
+            return super().resume(callback, **kwargs)
+        if getattr(self.replay_buffer, "logs", None) is None:
+            raise ValueError(
+                "The run to resume was learning from logs, which are saved with the replay buffer; "
+                f"call load_replay_buffer first, or learn_offline(logs, {self._offline.n_left})"
+            )
+        self._keeper.require_own_buffer(self.num_timesteps)
+        self._random.restore_global_state()
+        self._runner.expect_at_least(self._offline.n_budgeted)
+        return self._run_offline(callback, **kwargs)
 
     def _prepare_resume(self) -> None:
         self._keeper.require_own_buffer(self.num_timesteps)

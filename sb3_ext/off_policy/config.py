@@ -33,6 +33,7 @@ def settle_updates(settle: Settler, n_envs: int) -> None:
     settle.number("learning_starts", 0, change="free")
     settle.number("tau", 0, 1, change="free")
     settle.number("target_update_interval", 1, change="free")
+    settle.integer("weight_averaging", 0, change="never")
 
     # By default the ratio of updates to env steps is the same for any number of envs.
     steps_per_update = settle.defaults["steps_per_update"]
@@ -76,9 +77,7 @@ def settle_replay(settle: Settler) -> None:
     settle.number("per_alpha", 0, default=alpha, unless=uniform, change="free")
     settle.number("per_beta", 0, default=beta, unless=uniform, change="free")
     settle.number("per_final_beta", 0, unless=uniform, change="free")
-    settle.number(
-        "per_eps", 0, default=1e-6, unless=uniform or (mode == "rank" and 'with per_mode="rank"'), change="free"
-    )
+    settle.number("per_eps", 0, unless=uniform or (mode == "rank" and 'with per_mode="rank"'), change="free")
 
 
 def _take_over_buffer_kwargs(settle: Settler, names: dict[str, str]) -> None:

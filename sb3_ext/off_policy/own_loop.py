@@ -8,7 +8,6 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext import rows
-from sb3_ext.acting import as_masks
 from sb3_ext.observations import Observation, parts_of
 from sb3_ext.off_policy.replay_keeping import Step
 from sb3_ext.parts import Part
@@ -31,12 +30,9 @@ class SpacesOnly(VecEnv):
 
 def _same_rows(first: Observation | None, second: Observation) -> np.ndarray:
     """(rows,), true where two batches have the same observation."""
-    others = parts_of(second)
-    same = np.full(len(others[0]), first is not None and len(parts_of(first)[0]) == len(others[0]))
-    if same.any():
-        for part, other in zip(parts_of(first), others, strict=True):
-            same &= (part == other).reshape(len(same), -1).all(axis=1)
-    return same
+    n_rows = len(parts_of(second)[0])
+    is_comparable = first is not None and len(parts_of(first)[0]) == n_rows
+    return rows.are_equal(first, second) if is_comparable else np.zeros(n_rows, bool)  # type: ignore[arg-type]
 
 
 class OwnLoop(Part):
@@ -48,14 +44,14 @@ class OwnLoop(Part):
     is_running = False
     #: False in a model that has been loaded, whose clock and path must be started again.
     is_set_up = False
-    #: The observations, masks and actions of the last ``act``.
-    proposal: tuple[Any, Any, Any] = (None, None, None)
+    #: The observations, masks and actions of the last ``act``, and which of those were exploratory.
+    proposal: tuple[Any, Any, Any, Any] = (None, None, None, False)
     #: The next observations and their masks in the last ``observe``.
     expected: tuple[Any, Any] = (None, None)
     returns = lengths = np.zeros(0)
 
     def start(self, n_envs: int) -> None:
-        self.is_running, self.proposal, self.expected = True, (None, None, None), (None, None)
+        self.is_running, self.proposal, self.expected = True, OwnLoop.proposal, OwnLoop.expected
         self.returns, self.lengths = np.zeros(n_envs), np.zeros(n_envs)
 
     def observations(self, model: BaseAlgorithm, obs: Any, name: str = "obs") -> Observation:
@@ -78,7 +74,7 @@ class OwnLoop(Part):
             next_masks = rows.flags("next_action_masks", next_masks, n_rows, (mask_width,))
             # A final state may allow nothing.
             next_masks[dones & ~next_masks.any(axis=1)] = True
-            next_masks = as_masks(next_masks, model.n_envs, mask_width, "next_action_masks")
+            rows.require_a_choice("next_action_masks", next_masks)
 
         follows_on, was_asked = _same_rows(self.expected[0], obs), _same_rows(self.proposal[0], obs)
         masks = None
@@ -89,7 +85,9 @@ class OwnLoop(Part):
             rows.require_allowed("action", actions, masks, space)
         as_proposed = was_asked & _same_rows(self.proposal[2], actions)
         infos = [{"TimeLimit.truncated": limit} for limit in (truncated & ~terminated).tolist()]
-        return Step(obs, actions, rewards, next_obs, dones, infos, next_masks, ~as_proposed), ~follows_on
+        return Step(
+            obs, actions, rewards, next_obs, dones, infos, masks, next_masks, ~as_proposed | self.proposal[3]
+        ), ~follows_on
 
     def note(self, step: Step, restarted: np.ndarray) -> None:
         """Count a stored step. An episode that ends gets ``info["episode"]``, as from SB3's ``Monitor``."""

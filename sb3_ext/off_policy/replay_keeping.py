@@ -9,6 +9,7 @@ from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.save_util import open_path, save_to_pkl
 from stable_baselines3.her import HerReplayBuffer
 
+from sb3_ext.acting.masks import INFO_KEY
 from sb3_ext.arguments import require_finite
 from sb3_ext.config import Config
 from sb3_ext.observations import Observation
@@ -28,6 +29,7 @@ class Step(NamedTuple):
     next_obs: Observation
     dones: np.ndarray
     infos: list[dict[str, Any]]
+    masks: np.ndarray | None = None
     next_masks: np.ndarray | None = None
     #: True where the action was not the policy's choice, so that earlier windows must end before it.
     off_policy: np.ndarray | None = None
@@ -35,12 +37,14 @@ class Step(NamedTuple):
 
 def store(buffer: ReplayBuffer, step: Step) -> None:
     """A step that cannot be stored raises, and leaves the buffer's transitions as they were."""
-    obs, actions, rewards, next_obs, dones, infos, next_masks, off_policy = step
+    obs, actions, rewards, next_obs, dones, infos, masks, next_masks, off_policy = step
     if isinstance(buffer, PrioritizedReplayBuffer):
-        if off_policy is not None:
-            buffer.end_windows(off_policy)
+        if next_masks is None and any(INFO_KEY in info for info in infos):
+            # The run does not obey them, and nor must the buffer.
+            infos = [{key: value for key, value in info.items() if key != INFO_KEY} for info in infos]
         # A subclass's ``add`` may have SB3's signature.
         buffer.add(obs, next_obs, actions, rewards, dones, infos, *() if next_masks is None else (next_masks,))
+        buffer.annotate(masks, off_policy)
         return
     for name, values in (("reward", rewards), ("observation", obs), ("next observation", next_obs)):
         require_finite(name, values)
@@ -98,6 +102,10 @@ class ReplayKeeper(Part):
         for name, value in values.items():
             setattr(buffer, name, value)
         self._passed_on = buffer, values
+        if logs := getattr(buffer, "logs", None):
+            # Whoever made the logs acted in their own way, so by default no window runs past a logged step.
+            for name, value in (values | {"n_steps": config.given["n_steps"] or 1}).items():
+                setattr(logs, name, value)
 
     def settings_written_on(self, buffer: ReplayBuffer | None) -> dict[str, Any]:
         """By the agent's names. A buffer that has been put in by hand is given the agent's settings."""
@@ -111,13 +119,10 @@ class ReplayKeeper(Part):
         settings = {BUFFER_SETTINGS[name]: value for name, value in written.items()}
         return settings | ({"per_final_beta": written["beta"]} if "beta" in written else {})
 
-    def wait_for_refill(self, buffer: ReplayBuffer, config: Config, step: int) -> int:
-        """Hold back updates, which on a nearly empty buffer would undo what was learned. Returns the steps to wait."""
-        if buffer.size() or not step:
-            return 0
-        n_steps = max(config.learning_starts, config.batch_size)
-        self.refill_until = step + n_steps
-        return n_steps
+    def wait_for_refill(self, buffer: ReplayBuffer, config: Config, step: int) -> None:
+        """Hold back updates, which on a nearly empty buffer would undo what was learned."""
+        if not buffer.size():
+            self.refill_until = step + max(config.learning_starts, config.batch_size)
 
     def require_own_buffer(self, step: int) -> None:
         stamp = self.loaded_stamp
@@ -153,6 +158,8 @@ class ReplayKeeper(Part):
             raise ValueError(f"The file holds a {type(buffer).__name__}, but the model uses a {wanted.__name__}")
 
         buffer.device = model.device
+        if logs := getattr(buffer, "logs", None):
+            logs.device = model.device
         if isinstance(buffer, HerReplayBuffer):
             buffer.set_env(_env_for_her(model))
         if stamp != (self.run_id, model.num_timesteps) if truncate is None else truncate:

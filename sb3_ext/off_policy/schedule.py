@@ -1,8 +1,11 @@
-"""Where a run stands: in its round of collecting, and in its schedules."""
+"""Where a run stands: in its warm-up, in its round of collecting, and in its schedules."""
+
+import math
 
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
 
+from sb3_ext.config import Config
 from sb3_ext.parts import Part
 
 
@@ -19,15 +22,44 @@ class PerCallSchedule(LinearSchedule):
 class Rollout(Part):
     """The env steps since the last round of updates."""
 
-    saved = ("n_steps", "n_episodes", "early_actions")
+    saved = ("n_steps", "n_episodes", "early_actions", "off_policy")
 
     n_steps = 0
     n_episodes = 0
     #: Actions chosen before the last train(), so that the env can step while the device still works on it.
     early_actions: tuple[np.ndarray, np.ndarray] | None = None
+    #: Which of the actions chosen last were not the policy's own, if that is to be stored.
+    off_policy: np.ndarray | None = None
 
     def clear(self) -> None:
         self.n_steps = self.n_episodes = 0
+
+
+class WarmUp(Part):
+    """The random steps before learning starts.
+
+    A ``learning_starts`` that the user gave counts from the start of each new run, as in SB3. The default counts once
+    in the model's life, and lasts until there has been a reward to learn from.
+    """
+
+    saved = ("n_steps", "has_reward", "is_needless")
+
+    n_steps = 0
+    has_reward = False
+    #: True once the model has learned from logs.
+    is_needless = False
+
+    def note(self, rewards: np.ndarray) -> None:
+        self.n_steps += len(rewards)
+        self.has_reward = self.has_reward or bool(rewards.any())
+
+    def steps_past(self, config: Config, num_timesteps: int, learning_starts: float) -> float:
+        """The env steps since it ended, or a negative number while it lasts."""
+        if self.is_needless:
+            return math.inf
+        if config.given["learning_starts"] is not None or learning_starts != config.learning_starts:
+            return num_timesteps - learning_starts
+        return self.n_steps - learning_starts if self.has_reward else -1
 
 
 class Annealing(Part):

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch as th
-from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.vec_env import VecNormalize
 from torch import Tensor
 
 from sb3_ext.acceleration import OneThread, Runner, Staged, is_small, no_autograd, optimizer_step, overrides
 from sb3_ext.observations import parts_of
 from sb3_ext.replay import PrioritizedReplayBuffer, PrioritizedReplayBufferSamples
+from sb3_ext.replay.logs import LogBuffer
 from sb3_ext.replay.normalization import StagedNormalizer
+from sb3_ext.replay.sampler import joined
 
 #: The logger's keys for what ``ReplayUpdate.run`` returns. Uniform replay has only the first two.
 STATISTICS = ("train/loss", "train/mean_q", "train/priority_mean", "train/priority_max")
@@ -29,15 +31,25 @@ class RandomInput(NamedTuple):
 class Objective(NamedTuple):
     """What an agent minimises.
 
-    ``loss(batch, discounts, randoms)`` returns each sample's loss, error and predicted value, all (batch,).
-    ``discounts`` is (batch, 1) and zero after a termination. ``randoms`` has a tensor for each name given here.
+    ``loss(batch, discounts, inputs)`` returns each sample's loss, error and predicted value, all (batch,).
+    ``discounts`` is (batch, 1) and zero after a termination. ``inputs`` has a tensor for each name in ``randoms``, and
+    with logs in the batch ``"caution"``: (batch,), from 0 to 1 for a logged sample and 0 for any other.
 
     :param rows_per_sample: how many rows the network's layers get for each sample
+    :param after_step: tensor code that follows the optimizer's step, and takes that update's averaging rate
     """
 
     loss: Callable[..., tuple[Tensor, Tensor, Tensor]]
     randoms: Mapping[str, RandomInput]
     rows_per_sample: int = 1
+    after_step: Callable[[Tensor], None] | None = None
+
+
+class Source(NamedTuple):
+    """A buffer, and how many samples of each batch come from it."""
+
+    buffer: Any
+    size: int
 
 
 def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
@@ -48,9 +60,10 @@ def weighted_mean(losses: Tensor, weights: Tensor) -> Tensor:
 class ReplayUpdate:
     """Runs gradient steps on the runner's path.
 
-    Our buffer, when it lies beside the network, is sampled inside the step. Any other buffer, and one whose
+    Our buffers, when they lie beside the network, are sampled inside the step. Any other buffer, and one whose
     sampling or normalisation a subclass has changed, is sampled on the host, and the step reads that batch.
 
+    :param sources: the agent's own experience, its logs, or both
     :param parameters: all the weights that the objective reads
     """
 
@@ -58,119 +71,133 @@ class ReplayUpdate:
         self,
         objective: Objective,
         optimizer: th.optim.Optimizer,
-        buffer: ReplayBuffer,
+        sources: Sequence[Source],
         normalizer: VecNormalize | None,
-        batch_size: int,
         runner: Runner,
         parameters: Sequence[Tensor],
     ) -> None:
-        self._objective, self._buffer, self._normalizer = objective, buffer, normalizer
-        self._batch_size, self._runner, self._parameters = batch_size, runner, parameters
+        self._objective, self._sources, self._normalizer = objective, sources, normalizer
+        self._runner, self._parameters = runner, parameters
         self._optimizer_step = optimizer_step(optimizer)
         self._device = device = parameters[0].device
-        self._gamma = Staged.zeros((), device)
+        self._sizes = [size for _, size in sources]
+        self._scalars = Staged.zeros(3, device)
         self._randoms = {name: Staged.zeros(shape, device) for name, (_, shape) in objective.randoms.items()}
+        is_logged = np.repeat([isinstance(buffer, LogBuffer) for buffer, _ in sources], self._sizes)
+        self._is_logged = th.tensor(is_logged, dtype=th.float32, device=device) if is_logged.any() else None
         self._step: Callable[[], Tensor] | None = None
-        self._threads = OneThread() if is_small(parameters, batch_size * objective.rows_per_sample) else nullcontext()
+        n_rows = sum(self._sizes) * objective.rows_per_sample
+        self._threads = OneThread() if is_small(parameters, n_rows) else nullcontext()
 
-        self._ours = buffer if isinstance(buffer, PrioritizedReplayBuffer) else None
-        self._customised = overrides(buffer, PrioritizedReplayBuffer, "sample") or (
-            self._ours is not None and overrides(buffer, PrioritizedReplayBuffer, "update_priorities")
-        )
-        self._prioritized = self._ours is not None and self._ours.mode != "uniform"
-        self._picks = self._scaling = None
-        on_host = self._customised or (normalizer and overrides(normalizer, VecNormalize, *StagedNormalizer.METHODS))
-        if self._ours is not None and not on_host and self._ours.is_beside(device):
+        self._prioritized = isinstance(first := sources[0].buffer, PrioritizedReplayBuffer) and first.mode != "uniform"
+        self._scaling, self._picks = None, []
+        is_plain = normalizer is None or not overrides(normalizer, VecNormalize, *StagedNormalizer.METHODS)
+        if is_plain and all(_samples_as_built(buffer) and buffer.is_beside(device) for buffer, _ in sources):
             self._scaling = None if normalizer is None else StagedNormalizer(normalizer, device)
-            self._ours.note_updates()
-            self._picks = Staged.zeros((self._ours.sampler.priorities.n_uniforms, batch_size), device)
-        self._batch: Any = None
+            for buffer, size in sources:
+                buffer.note_updates()
+                self._picks.append(Staged.zeros((buffer.sampler.priorities.n_uniforms, size), device))
+        self._batches: list[PrioritizedReplayBufferSamples] = []
+        self._errors = th.zeros(sum(self._sizes), device=device)
         # glibc hands freed blocks of a few megabytes back to the system, so a batch of images would fault in every
         # page anew at each step. Once it has seen a block this large freed, it keeps them (see mallopt(3)).
         np.empty(31 * 2**20, np.uint8)
-        self._errors = th.zeros(batch_size, device=device)
 
-    def run(self, n_steps: int, gamma: float, max_grad_norm: float | None, rng: np.random.Generator) -> Tensor:
-        """Take ``n_steps`` gradient steps, and return the sum of their ``STATISTICS``, on the device."""
-        self._gamma.set(gamma)
+    def run(
+        self, rates: list[float], gamma: float, caution: float, max_grad_norm: float | None, rng: np.random.Generator
+    ) -> Tensor:
+        """Take a gradient step for each averaging rate, and return the sum of their ``STATISTICS``, on the device."""
         self._optimizer_step.prepare(max_grad_norm)
         if self._scaling is not None:
             self._scaling.push()
         with self._threads:
-            total = self._run_one(rng)
-            for _ in range(n_steps - 1):
-                total = total + self._run_one(rng)
+            total = self._run_one((gamma, rates[0], caution), rng)
+            for rate in rates[1:]:
+                total = total + self._run_one((gamma, rate, caution), rng)
         return total
 
-    def _run_one(self, rng: np.random.Generator) -> Tensor:
+    def _run_one(self, scalars: tuple[float, float, float], rng: np.random.Generator) -> Tensor:
+        self._scalars.set(scalars)
         for name, staged in self._randoms.items():
             draw = rng.standard_normal if self._objective.randoms[name].kind == "normal" else rng.random
             draw(dtype=np.float32, out=staged.host)
             staged.push()
-        if self._ours is None or self._picks is None:
-            return self._run_on_host_batch(rng)
+        if not self._picks:
+            return self._run_on_host_batches(rng)
 
-        rng.random(dtype=np.float32, out=self._picks.host)
-        self._picks.push()
-        sampler = self._ours.prepare()
+        for (buffer, size), picks in zip(self._sources, self._picks, strict=True):
+            rng.random(dtype=np.float32, out=picks.host)
+            picks.push()
+            buffer.prepare().n_changes += size
         if self._step is None:
             self._step = self._runner.accelerate(self._sample_and_learn, self._parameters)
-        statistics = self._step()
-        sampler.n_changes += self._batch_size
-        return statistics
+        return self._step()
 
     def _sample_and_learn(self) -> Tensor:
-        assert self._ours is not None and self._picks is not None
-        sampler = self._ours.sampler
-        batch = sampler.draw(self._picks.tensor, self._ours.n_steps, self._scaling)
-        errors, statistics = self._learn(batch)
+        buffers = [buffer for buffer, _ in self._sources]
+        batches = [
+            buffer.sampler.draw(picks.tensor, buffer.n_steps, self._scaling)
+            for buffer, picks in zip(buffers, self._picks, strict=True)
+        ]
+        errors, statistics = self._learn(batches)
         with no_autograd():
             if self._prioritized:
-                sampler.update(batch.indices, errors)
-            return th.stack([*statistics, *sampler.summary()])
+                for buffer, batch, own in zip(buffers, batches, errors.split(self._sizes), strict=True):
+                    buffer.sampler.update(batch.indices, own)
+            return th.stack([*statistics, *buffers[0].sampler.summary()])
 
-    def _learn(self, batch: PrioritizedReplayBufferSamples) -> tuple[Tensor, list[Tensor]]:
-        discounts = (1 - batch.dones) * (self._gamma.tensor if batch.discounts is None else batch.discounts)
-        randoms = {name: staged.tensor for name, staged in self._randoms.items()}
+    def _learn(self, batches: list[PrioritizedReplayBufferSamples]) -> tuple[Tensor, list[Tensor]]:
+        gamma, rate, caution = self._scalars.tensor.unbind()
+        # Each batch carries its whole discount from here on, since one may have windows and another not.
+        batch = joined(
+            [b._replace(discounts=(1 - b.dones) * (gamma if b.discounts is None else b.discounts)) for b in batches]
+        )
+        inputs = {name: staged.tensor for name, staged in self._randoms.items()}
+        if self._is_logged is not None:
+            inputs["caution"] = caution * self._is_logged
         with th.enable_grad():
-            losses, errors, values = self._objective.loss(batch, discounts, randoms)
+            losses, errors, values = self._objective.loss(batch, batch.discounts, inputs)
             loss = weighted_mean(losses, batch.weights)
             self._optimizer_step.minimize(loss)
+        if self._objective.after_step:
+            with th.no_grad():
+                self._objective.after_step(rate)
         if self._prioritized and not errors.is_cpu:
             # An item drawn twice may have two errors, and which of two writes wins on a GPU varies.
             indices = batch.indices.to(errors.device)
             errors = th.where(indices.unsqueeze(1) == indices, errors, 0.0).amax(dim=1)
         return errors, [loss.detach(), values.mean()]
 
-    def _run_on_host_batch(self, rng: np.random.Generator) -> Tensor:
-        batch = self._sample_on_host(rng)
+    def _run_on_host_batches(self, rng: np.random.Generator) -> Tensor:
+        batches = [self._sample_on_host(*source, rng) for source in self._sources]
         if self._runner.plan.path == "eager":
-            self._batch = batch
-        elif self._batch is None:
-            self._batch = batch.mapped(th.clone)
+            self._batches = batches
+        elif not self._batches:
+            self._batches = [batch.mapped(th.clone) for batch in batches]
         else:
-            for fixed, fresh in zip(self._batch, batch, strict=True):
+            for fixed, fresh in zip(chain(*self._batches), chain(*batches), strict=True):
                 for to, source in () if fixed is None else zip(parts_of(fixed), parts_of(fresh), strict=True):
                     to.copy_(source)
         if self._step is None:
-            self._step = self._runner.accelerate(self._learn_from_fixed_batch, self._parameters)
+            self._step = self._runner.accelerate(self._learn_from_fixed_batches, self._parameters)
         statistics = self._step()
-        if self._ours is None or not self._prioritized:
+        if not self._prioritized:
             return statistics
         if statistics[0].isfinite():
-            self._ours.update_priorities(batch.indices, self._errors)
-        return th.cat([statistics, th.stack(self._ours.sampler.summary()).to(self._device)])
+            for (buffer, _), batch, own in zip(self._sources, batches, self._errors.split(self._sizes), strict=True):
+                buffer.update_priorities(batch.indices, own)
+        return th.cat([statistics, th.stack(self._sources[0].buffer.sampler.summary()).to(self._device)])
 
-    def _learn_from_fixed_batch(self) -> Tensor:
-        errors, statistics = self._learn(self._batch)
+    def _learn_from_fixed_batches(self) -> Tensor:
+        errors, statistics = self._learn(self._batches)
         self._errors.copy_(errors)
         return th.stack(statistics)
 
-    def _sample_on_host(self, rng: np.random.Generator) -> PrioritizedReplayBufferSamples:
-        if self._ours is not None and not self._customised:
-            return self._ours.sample(self._batch_size, self._normalizer, rng)
-        batch: Any = self._buffer.sample(self._batch_size, env=self._normalizer)
-        if self._ours is not None:
+    def _sample_on_host(self, buffer: Any, size: int, rng: np.random.Generator) -> PrioritizedReplayBufferSamples:
+        if _samples_as_built(buffer):
+            return buffer.sample(size, self._normalizer, rng)
+        batch = buffer.sample(size, env=self._normalizer)
+        if isinstance(buffer, PrioritizedReplayBuffer):
             return batch
         discounts, ones = getattr(batch, "discounts", None), th.ones_like(batch.dones, dtype=th.float32)
         return PrioritizedReplayBufferSamples(
@@ -183,3 +210,8 @@ class ReplayUpdate:
             weights=ones,
             indices=ones.new_empty(0),
         )
+
+
+def _samples_as_built(buffer: Any) -> bool:
+    is_ours = isinstance(buffer, PrioritizedReplayBuffer)
+    return is_ours and not overrides(buffer, PrioritizedReplayBuffer, "sample", "update_priorities")

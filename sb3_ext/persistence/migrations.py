@@ -23,11 +23,27 @@ _FORMAT_1_PLACES = {
     "_progress_at_call": ("annealing", "progress_at_call"),
     "_run_id": ("keeper", "run_id"),
     "_refill_until": ("keeper", "refill_until"),
-    "_review_due": ("learner", "review_is_due"),
     "_agent_state": ("follower", "agent_state"),
     "_default_n_episodes": ("episodes", "default_number"),
 }
-_FORMAT_1_LEFTOVERS = ("_is_long_run", "_paths_repaid", "_updates_at_call", "_next_scale_check", "_return_size")
+_FORMAT_1_LEFTOVERS = (
+    "_is_long_run",
+    "_paths_repaid",
+    "_updates_at_call",
+    "_updates_at_review",
+    "_review_due",
+    "_next_scale_check",
+    "_return_size",
+)
+# What format 1 had no setting for, as it then behaved.
+_FORMAT_1_DEFAULTS = {
+    **dict.fromkeys(("normalize_observations", "normalize_returns", "layer_norm", "match_mean", "cut_windows"), False),
+    "weight_averaging": 0,
+    "exploration_hold": 1,
+    "noisy_targets": True,
+    "mask_margin": 0.0,
+    "per_eps": 1e-6,
+}
 
 
 def migrate(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
@@ -64,8 +80,8 @@ def _from_format_1(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
 
     left = attributes.pop("_anneal_scale", 1.0) * state.setdefault("annealing", {}).get("progress_at_call", 1.0)
     state["annealing"]["left_at_call"] = {"epsilon": left, "beta": left}
-    since_review = attributes["_n_updates"] - attributes.pop("_updates_at_review", 0)
-    state.setdefault("learner", {})["updates_since_review"] = since_review
+    state["learner"] = {"n_updates": attributes["_n_updates"]}
+    state["warm_up"] = {"n_steps": attributes["num_timesteps"], "has_reward": True}
     rollout_buffer = attributes.pop("rollout_buffer", None)
     state.setdefault("episodes", {})["open_rollout"] = (
         rollout_buffer if attributes.pop("_rollout_open", False) else None
@@ -97,7 +113,7 @@ def _format_1_settings(attributes: dict[str, Any]) -> dict[str, Any]:
     dependent = {"n_envs", "train_freq", "gradient_steps", "gamma"}
     if now.get("per_mode") != "proportional":
         dependent |= {"per_alpha", "per_beta"}
-    defaults = {name: value for name, value in defaults.items() if name not in dependent}
+    defaults = _FORMAT_1_DEFAULTS | {name: value for name, value in defaults.items() if name not in dependent}
     # Format 1 took the shortest end of a grid for its channels.
     space, policy_kwargs = attributes["observation_space"], attributes["policy_kwargs"]
     defaults["policy"] = with_channel_axis(attributes.pop("_policy_defaults", {}), space, policy_kwargs, shortest_end)

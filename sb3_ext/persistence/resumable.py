@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 import torch as th
+from gymnasium import spaces
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.save_util import load_from_zip_file
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, TensorDict
@@ -18,6 +19,7 @@ from sb3_ext.acting import Collector
 from sb3_ext.acting.single_env import vectorized
 from sb3_ext.arguments import require_zero_based
 from sb3_ext.config import Config
+from sb3_ext.diagnostics import Diagnostics
 from sb3_ext.observations import map_parts
 from sb3_ext.parts import Part
 from sb3_ext.persistence.files import FORMAT_VERSION, File, atomic_write, read_attributes, require_known_format
@@ -60,7 +62,7 @@ class ResumableAlgorithm(BaseAlgorithm):
 
     def _finish_construction(self, arguments: dict[str, Any]) -> None:
         """The end of every constructor."""
-        self._collector, self._random = Collector(), Randomness()
+        self._collector, self._random, self._diagnostics = Collector(), Randomness(), Diagnostics()
         given = {name: value for name, value in arguments.items() if name not in _NOT_SETTINGS}
         given["policy_kwargs"] = dict(given["policy_kwargs"] or {})
         vars(self).update(given, _given=given)
@@ -194,6 +196,15 @@ class ResumableAlgorithm(BaseAlgorithm):
         normalized = self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
         masked = masks is not None or "masks" in self.trained_with
         self.trained_with = ("masks",) * masked + ("VecNormalize",) * normalized
+
+    def dump_logs(self, *args: Any, **kwargs: Any) -> None:
+        space: Any = self.action_space
+        actions = (
+            range(int(space.start), int(space.start) + int(space.n)) if isinstance(space, spaces.Discrete) else range(0)
+        )
+        for key, value in self._diagnostics.report(actions).items():
+            self.logger.record(key, value)
+        super().dump_logs(*args, **kwargs)
 
     def _prepare_resume(self) -> None:
         """Refuse, or make up for, whatever is missing for the run to carry on."""

@@ -203,6 +203,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
                 if log_interval is not None and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 self.train()
+        self._diagnostics.check_rewards()
         callback.on_training_end()
         return self
 
@@ -290,6 +291,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         # Logging the extra episodes of envs that wait for the others would favour short ones.
         counted = buffer.active
         buffer.add(*step)
+        self._diagnostics.note(*step[:3], dones)
         self._last_obs, self._last_episode_starts = new_obs, dones
         self._collector.note_step(env, dones, infos)
         if len(counted) < self.n_envs:

@@ -5,15 +5,19 @@ from typing import Any
 
 from stable_baselines3.common.utils import LinearSchedule
 
+from sb3_ext.arguments import require_choice
 from sb3_ext.config import Change, Config, Settler
 from sb3_ext.off_policy.config import settle_replay, settle_updates
 from sb3_ext.off_policy.update import Objective
+from sb3_ext.q_learning.exploration import HalfLifeSchedule
 from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.loss import QLearningLoss
+from sb3_ext.q_learning.networks import SWITCHES
 from sb3_ext.q_learning.target_rules import TARGET_RULES
+from sb3_ext.replay import PrioritizedReplayBuffer
 
 #: The settings that go to the policy under their own names.
-NETWORK_SWITCHES = ("head", "dueling", "noisy_std", "mixed_precision", "cvar_alpha")
+NETWORK_SWITCHES = ("head", "cvar_alpha", *SWITCHES)
 #: sb3-contrib takes this head argument in ``policy_kwargs``.
 _IN_POLICY_KWARGS = "n_quantiles"
 
@@ -43,13 +47,14 @@ def _settle_part(settle: Settler, kind: str, choices: Mapping[str, Any], attribu
     chosen = settle.values[kind]
     own = getattr(choices[chosen], attribute)
     for name in sorted({name for part in choices.values() for name in getattr(part, attribute)} - {_IN_POLICY_KWARGS}):
-        settle.take(name, own.get(name), unless=name not in own and f"with {kind}={chosen!r}", change=change)
+        default = settle.defaults.get(name, own.get(name))
+        settle.take(name, default, unless=name not in own and f"with {kind}={chosen!r}", change=change)
 
 
 def _settle_network(settle: Settler) -> None:
-    for name in ("dueling", "noisy", "mixed_precision"):
+    for name in ("dueling", "noisy", "mixed_precision", "normalize_observations", "normalize_returns", "layer_norm"):
         settle.choice(name, change="never")
-    settle.number("noisy_std", 0, default=0.5, unless=not settle.values["noisy"] and "with noisy=False", change="never")
+    settle.number("noisy_std", 0, unless=not settle.values["noisy"] and "with noisy=False", change="never")
     head = settle.choice("head", HEADS, change="never")
     _settle_part(settle, "head", HEADS, "arguments", "never")
 
@@ -62,8 +67,15 @@ def _settle_network(settle: Settler) -> None:
 def _settle_targets(settle: Settler) -> None:
     values = settle.values
     settle.choice("double_q")
+    settle.choice("noisy_targets", unless=not values["noisy"] and "with noisy=False")
+    settle.number("mask_margin", 0)
+    settle.number("cql_alpha", 0)
+    is_ours = issubclass(values["replay_buffer_class"], PrioritizedReplayBuffer)
+    settle.choice("cut_windows", unless=not is_ours and f"with {values['replay_buffer_class'].__name__}")
     _settle_part(settle, "head", HEADS, "loss_arguments", "rebuild")
     HEADS[values["head"]].check_loss_arguments(**_pick(values, HEADS[values["head"]].loss_arguments))
+    if values["match_mean"] is not None:
+        require_choice("match_mean", values["match_mean"], (False, True))
     check_cvar_alpha(settle.take("cvar_alpha"), values["head"])
 
     munchausen = settle.choice("munchausen")
@@ -82,15 +94,27 @@ def _settle_targets(settle: Settler) -> None:
 
 
 def _settle_exploration(settle: Settler) -> None:
-    # The rest of a schedule written for SB3 is SB3's.
-    as_in_sb3 = settle.is_given("exploration_fraction") or settle.is_given("exploration_final_eps")
-    first = settle.number("exploration_initial_eps", 0, 1, default=1.0 if as_in_sb3 else None, change="free")
-    last = settle.defaults["sb3_final_eps" if as_in_sb3 else "exploration_final_eps"]
-    last = settle.number("exploration_final_eps", 0, 1, default=min(last, first), change="free")
-    fraction = settle.number("exploration_fraction", 0, default=0.1 if as_in_sb3 else None, change="free")
-    if not callable(
-        schedule := settle.take("exploration_schedule", LinearSchedule(first, last, fraction), change="free")
-    ):
+    # A schedule over a share of the run is written for SB3, and comes with SB3's exploration.
+    fraction = None if settle.is_given("exploration_half_life") else settle.defaults.get("exploration_fraction")
+    if settle.is_given("exploration_fraction") or fraction is not None:
+        fraction = settle.number("exploration_fraction", 0, change="free")
+    else:
+        settle.take("exploration_fraction", unless="with exploration_half_life", change="free")
+    as_in_sb3 = settle.is_given("exploration_fraction")
+    half_life = settle.number(
+        "exploration_half_life",
+        0,
+        above_low=True,
+        unless=fraction is not None and "with exploration_fraction",
+        change="free",
+    )
+    settle.integer("exploration_hold", default=1 if as_in_sb3 else None, change="free")
+    first = 1.0 if as_in_sb3 else settle.defaults["exploration_initial_eps"]
+    first = settle.number("exploration_initial_eps", 0, 1, default=first, change="free")
+    last = min(settle.defaults["exploration_final_eps"], first)
+    last = settle.number("exploration_final_eps", 0, 1, default=last, change="free")
+    own = LinearSchedule(first, last, fraction) if half_life is None else HalfLifeSchedule(first, last, half_life)
+    if not callable(schedule := settle.take("exploration_schedule", own, change="free")):
         raise ValueError(f"exploration_schedule ({schedule!r}) must be a function of the progress remaining")
 
 
@@ -108,14 +132,23 @@ def policy_arguments(config: Config, defaults: Mapping[str, Any], takes_quantile
     head_kwargs = (arguments.get("head_kwargs") or {}) | _pick(config.values, HEADS[config.head].arguments)
     if _IN_POLICY_KWARGS in arguments and not takes_quantiles:
         head_kwargs.setdefault(_IN_POLICY_KWARGS, arguments.pop(_IN_POLICY_KWARGS))
-    return arguments | {name: config.values[name] for name in NETWORK_SWITCHES} | {"head_kwargs": head_kwargs}
+    switches = {name: config.values[name] for name in NETWORK_SWITCHES}
+    return arguments | switches | {"head_kwargs": head_kwargs, "averages_weights": bool(config.weight_averaging)}
 
 
 def q_learning_objective(config: Config, networks: Any, batch_size: int) -> Objective:
     rule = TARGET_RULES[config.target_rule]
     head_arguments = _pick(config.values, HEADS[config.head].loss_arguments)
-    own_rule = rule(**_pick(config.values, rule.arguments))
-    online, target = networks
-    return QLearningLoss(online, target, config.double_q, head_arguments, config.cvar_alpha, own_rule).objective(
-        batch_size
+    loss = QLearningLoss(
+        online=networks[0],
+        target=networks[1],
+        double_q=config.double_q,
+        head_arguments=head_arguments,
+        cvar_alpha=config.cvar_alpha,
+        rule=rule(**_pick(config.values, rule.arguments)),
+        n_steps=config.n_steps,
+        noisy_targets=bool(config.noisy_targets),
+        mask_margin=config.mask_margin,
+        cql_alpha=config.cql_alpha,
     )
+    return loss.objective(batch_size)

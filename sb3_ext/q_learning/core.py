@@ -10,6 +10,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
+from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import Schedule
 
@@ -18,23 +19,21 @@ from sb3_ext.acting import as_masks
 from sb3_ext.config import Config
 from sb3_ext.observations import Observation
 from sb3_ext.off_policy import ReplayAlgorithm
-from sb3_ext.off_policy.learner import Learner
-from sb3_ext.off_policy.schedule import PerCallSchedule
+from sb3_ext.off_policy.algorithm import Choice
+from sb3_ext.off_policy.replay_keeping import Step
 from sb3_ext.q_learning.config import policy_arguments, q_learning_config, q_learning_objective
-from sb3_ext.q_learning.defaults import defaults_for, network_defaults
-from sb3_ext.q_learning.exploration import Explorer, epsilon_greedy
+from sb3_ext.q_learning.defaults import defaults_for
+from sb3_ext.q_learning.exploration import Explorer, HalfLifeSchedule, random_action
 from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.policies import ActionValuePolicy, adapt_policy
-from sb3_ext.q_learning.policy_choice import policy_defaults
+from sb3_ext.q_learning.policy_choice import has_own_encoder, policy_defaults
 
 _PARENT_ARGUMENTS = frozenset(inspect.signature(DQN.__init__).parameters)
-_EPSILON_SETTINGS = frozenset({"exploration_initial_eps", "exploration_final_eps", "exploration_fraction"})
-
-
-def _scale_for(size: float, head: Any, config: Config) -> float | None:
-    if not isinstance(config.learning_rate, PerCallSchedule) or not head.is_linear or size <= 2000:
-        return None
-    return size / 500 if size > 2000 * head.scale.item() else None
+_EPSILON_SETTINGS = frozenset(
+    {"exploration_initial_eps", "exploration_final_eps", "exploration_fraction", "exploration_half_life"}
+)
+#: A policy that was learned from logs is not thrown away by exploring.
+EPSILON_AFTER_LOGS = 0.03
 
 
 class QLearning(ReplayAlgorithm):
@@ -45,9 +44,9 @@ class QLearning(ReplayAlgorithm):
     exploration_rate: float
     exploration_schedule: Schedule
 
-    _default_n_steps: ClassVar[int]
-    _vector_defaults: ClassVar[dict[str, Any]] = {}
-    _discrete_defaults: ClassVar[dict[str, Any]] = {}
+    #: The defaults on Atari-sized images that come from the agent's own paper.
+    _papers_defaults: ClassVar[dict[str, Any]]
+    _objective = staticmethod(q_learning_objective)
 
     # Building
 
@@ -64,18 +63,19 @@ class QLearning(ReplayAlgorithm):
         self._finish_construction(arguments)
 
     def _make_defaults(self) -> dict[str, Any]:
-        tables = (self._default_n_steps, self._vector_defaults, self._discrete_defaults)
-        return defaults_for(self.observation_space, self._given["noisy"], *tables)
+        space = self.observation_space
+        defaults = defaults_for(space, self._given["noisy"], self._papers_defaults)
+        # An encoder of the user's may rely on the values as they are, to look up an embedding say.
+        if has_own_encoder(space, adapt_policy(self.policy_class, self.policy_aliases), self._given["policy_kwargs"]):
+            defaults["normalize_observations"] = False
+        return defaults
 
     def _configure(self, given: Mapping[str, Any]) -> Config:
         return q_learning_config(given, self._defaults, self.n_envs)
 
-    def _make_learner(self) -> Learner:
-        return Learner(self._runner, q_learning_objective, _scale_for)
-
-    def _default_optimizer_kwargs(self) -> dict[str, Any]:
-        """For Adam, when the user has not chosen an optimizer."""
-        return {}
+    def _finish_construction(self, arguments: dict[str, Any]) -> None:
+        self._explorer = Explorer()
+        super()._finish_construction(arguments)
 
     def _make_policy(self) -> BasePolicy:
         config, space = self._config, self.observation_space
@@ -89,18 +89,19 @@ class QLearning(ReplayAlgorithm):
         space, policy_kwargs = self.observation_space, self._config.policy_kwargs
         defaults = policy_defaults(space, policy_class, policy_kwargs)
         # A policy class of the user's may choose the network in its constructor.
-        if policy_class in (self.policy_aliases["MlpPolicy"], self.policy_aliases["MultiInputPolicy"]):
+        if policy_class in self.policy_aliases.values():
             has_quantiles = "n_quantiles" in HEADS[self._config.head].arguments
-            defaults = network_defaults(space, has_quantiles, policy_kwargs) | defaults
-        if "optimizer_class" not in policy_kwargs:
-            defaults["optimizer_kwargs"] = self._default_optimizer_kwargs() | (
+            for name in ("net_arch", "n_quantiles")[: 1 + has_quantiles]:
+                if self._defaults[name] is not None and name not in policy_kwargs:
+                    defaults.setdefault(name, self._defaults[name])
+        if "optimizer_class" not in policy_kwargs and "adam_eps" in self._defaults:
+            defaults["optimizer_kwargs"] = {"eps": self._defaults["adam_eps"]} | (
                 policy_kwargs.get("optimizer_kwargs") or {}
             )
         return defaults
 
     def _build(self) -> None:
         super()._build()
-        self._explorer = Explorer(self._runner)
         self._create_aliases()  # type: ignore[attr-defined]
         if self.n_envs > self._config.target_update_interval:
             warnings.warn(
@@ -135,14 +136,21 @@ class QLearning(ReplayAlgorithm):
         is_new_schedule = "exploration_schedule" in changed and self._config.given["exploration_schedule"]
         if is_new_schedule or changed & {"exploration_initial_eps", "exploration_fraction"}:
             self._annealing.to_restart.add("epsilon")
+        if "exploration_initial_eps" in changed:
+            self._explorer.n_steps = 0
 
     def _change(self, changes: dict[str, Any]) -> None:
         # ε has a schedule and the arguments that make one. The later write rules.
         super()._change({"exploration_schedule": None} | changes if changes.keys() & _EPSILON_SETTINGS else changes)
 
     def _schedule_over_the_run(self, config: Config) -> str | None:
+        schedule = config.exploration_schedule
         for name in ("exploration_schedule", "exploration_fraction"):
-            if config.given[name] and config.exploration_schedule(1 - 1e-15) != config.exploration_schedule(0.0):
+            if (
+                config.given[name]
+                and not isinstance(schedule, HalfLifeSchedule)
+                and schedule(1 - 1e-15) != schedule(0.0)
+            ):
                 return name
         return super()._schedule_over_the_run(config)
 
@@ -158,26 +166,37 @@ class QLearning(ReplayAlgorithm):
         super()._on_step()
         self._update_exploration_rate()
 
+    def _store(self, buffer: ReplayBuffer, step: Step) -> None:
+        super()._store(buffer, step)
+        self._explorer.end_episodes(step.dones)
+        if self._warm_up.has_reward and self._steps_past_warm_up(self._config.learning_starts) > 0:
+            self._explorer.n_steps += self.n_envs
+
     def _update_exploration_rate(self) -> None:
-        left = self._annealing.left("epsilon", self._current_progress_remaining)
-        # At exactly 1, SB3's schedule would divide by an exploration_fraction of 0.
-        self.exploration_rate = self.exploration_schedule(min(left, 1 - 1e-15))
+        schedule = self._config.exploration_schedule
+        if isinstance(schedule, HalfLifeSchedule):
+            self.exploration_rate = schedule(self._explorer.n_steps)
+        else:
+            # At exactly 1, SB3's schedule would divide by an exploration_fraction of 0.
+            left = self._annealing.left("epsilon", self._current_progress_remaining)
+            self.exploration_rate = schedule(min(left, 1 - 1e-15))
+        if self._warm_up.is_needless and self._config.given["exploration_initial_eps"] is None:
+            self.exploration_rate = min(
+                self.exploration_rate, max(self._config.exploration_final_eps, EPSILON_AFTER_LOGS)
+            )
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def _mask_width(self) -> int:
         return int(self.action_space.n)
 
-    def _mask_obstacle(self) -> str | None:
-        if self._config.target_rule == "munchausen":
-            return "munchausen=True cannot apply with action masks; turn it off"
-        return super()._mask_obstacle()
-
-    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> np.ndarray:
+    def _choose_actions(self, obs: Observation, masks: np.ndarray | None, warming_up: bool) -> Choice:
+        config = self._config
         if not warming_up and self._predict_is_overridden():
             keywords: Any = {} if masks is None else {"action_masks": masks}
-            return np.asarray(self.predict(obs, deterministic=False, **keywords)[0])
-        epsilon = 1.0 if warming_up else self.exploration_rate
-        return self._explorer(self.policy, self._config, obs, masks, epsilon, self._random.generator)
+            return np.asarray(self.predict(obs, deterministic=False, **keywords)[0]), None
+        epsilon, rng = 1.0 if warming_up else self.exploration_rate, self._random.generator
+        actions, off_policy = self._explorer(self._runner, self.policy, config, obs, masks, epsilon, rng)
+        return actions, off_policy if config.cut_windows else None
 
     def _predict_is_overridden(self) -> bool:
         own_policy = self.policy_aliases["MlpPolicy"]
@@ -206,8 +225,11 @@ class QLearning(ReplayAlgorithm):
         if deterministic or not self.exploration_rate:
             return greedy, state
         masks = None if action_masks is None else as_masks(action_masks, greedy.size, self._mask_width())
-        coins = np.random.random(greedy.size).tolist()
-        actions = epsilon_greedy(greedy.flatten, coins, self.exploration_rate, self.action_space, masks)
+        actions, space = greedy.flatten(), self.action_space
+        for row, coin in enumerate(np.random.random(greedy.size).tolist()):
+            if coin < self.exploration_rate:
+                mask = None if masks is None else masks[row]
+                actions[row] = int(space.start) + random_action(coin / self.exploration_rate, int(space.n), mask)
         return actions.reshape(greedy.shape), state
 
     # Questions to a trained agent
@@ -227,21 +249,21 @@ class QLearning(ReplayAlgorithm):
 
     def _cvar(self, observation: Observation, alpha: float) -> np.ndarray:
         obs, vectorized = self.policy.prepare(observation)
-        online = self.policy.networks[0]
-        with no_autograd(online.stateless):
-            values = online.distribution(obs).cvar(alpha).cpu().numpy()
+        network = self.policy.acting_network
+        with no_autograd(network.stateless):
+            values = network.distribution(obs).cvar(alpha).cpu().numpy()
         return values if vectorized else values[0]
 
     def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
         """Each action's returns, in ascending order, and their probabilities: both ([batch,] n_actions, n)."""
-        online = self.policy.networks[0]
-        if not online.head.is_distributional:
+        network = self.policy.acting_network
+        if not network.head.is_distributional:
             raise ValueError(
-                f"return_distribution needs a distributional head, not head={online.head_name!r}; use q_values"
+                f"return_distribution needs a distributional head, not head={network.head_name!r}; use q_values"
             )
         obs, vectorized = self.policy.prepare(observation)
         with th.no_grad():
-            distribution = online.distribution(obs).ascending()
+            distribution = network.distribution(obs).ascending()
         values, masses = (np.array(part.cpu().numpy()) for part in (distribution.values, distribution.masses()))
         return (values, masses) if vectorized else (values[0], masses[0])
 
@@ -249,6 +271,3 @@ class QLearning(ReplayAlgorithm):
         for name, value in self.policy.networks[0].head.statistics().items():
             self.logger.record(f"train/{name}", value)
         super().dump_logs()
-
-    def _excluded_save_params(self) -> list[str]:
-        return [*super()._excluded_save_params(), "_explorer"]

@@ -1,54 +1,70 @@
-"""The Q-learning agents' defaults, which depend on whether the observations are images."""
+"""The Q-learning agents' defaults. Nothing in them depends on the length of the run."""
 
 from typing import Any
 
 from gymnasium import spaces
 
-from sb3_ext.observations import has_images
-from sb3_ext.off_policy.schedule import PerCallSchedule
+from sb3_ext.nn.encoders import has_large_images
 
-VECTORS: dict[str, Any] = {
-    "learning_rate": PerCallSchedule(2e-3, 2e-5),
-    "learning_starts": 1000,
-    "batch_size": 128,
-    "steps_per_update": 4,
-    "target_update_interval": 200,
-    "buffer_size": 20_000,
-    "per_alpha": 0.2,
-    "per_beta": 0.7,
-    "epsilon": (0.5, 0.02, 0.7),
-    "epsilon_beside_noise": (0.3, 0.02, 0.7),
+#: For everything but Atari-sized images. benchmarks/suite measures it.
+RECIPE: dict[str, Any] = {
+    "learning_rate": 1e-3,
+    "learning_starts": 500,
+    "batch_size": 64,
+    "steps_per_update": 2,
+    "buffer_size": 200_000,
+    "n_steps": 5,
+    "cut_windows": True,
+    "weight_averaging": 500,
+    "target_update_interval": 100,
+    "per_mode": "proportional",
+    "per_alpha": 0.5,
+    "per_beta": 1.0,
+    "per_final_beta": 1.0,
+    "per_eps": 0.05,
+    "exploration_initial_eps": 1.0,
+    "exploration_final_eps": 0.01,
+    "exploration_half_life": 1000,
+    "exploration_hold": 100,
+    "noisy_std": 0.1,
+    "noisy_targets": False,
+    "normalize_observations": True,
+    "normalize_returns": True,
+    "layer_norm": True,
+    "match_mean": True,
+    "mask_margin": 0.25,
+    "cql_alpha": 1.0,
+    "net_arch": [128, 128],
+    "n_quantiles": 16,
 }
-IMAGES: dict[str, Any] = {
+#: For large images, where the papers' agents are known to work.
+ATARI: dict[str, Any] = RECIPE | {
     "learning_rate": 1e-4,
     "learning_starts": 5000,
     "batch_size": 32,
     "steps_per_update": 4,
-    "target_update_interval": 2000,
     "buffer_size": 1_000_000,
+    "cut_windows": False,
+    "weight_averaging": 0,
+    "target_update_interval": 2000,
     "per_alpha": 0.6,
     "per_beta": 0.4,
-    "epsilon": (1.0, 0.01, 0.1),
-    "epsilon_beside_noise": (0.0, 0.0, 0.1),
+    "per_eps": 1e-6,
+    "exploration_half_life": 10_000,
+    "exploration_hold": 1,
+    "noisy_std": 0.5,
+    "noisy_targets": True,
+    "normalize_observations": False,
+    "normalize_returns": False,
+    "layer_norm": False,
+    "match_mean": False,
+    "net_arch": None,
+    "n_quantiles": None,
 }
 
 
-def defaults_for(
-    space: spaces.Space, noisy: bool, n_steps: int, for_vectors: dict[str, Any], for_discrete: dict[str, Any]
-) -> dict[str, Any]:
-    """An agent's defaults, given its usual ``n_steps`` and where it departs from ``VECTORS``."""
-    defaults: dict[str, Any] = (IMAGES if has_images(space) else VECTORS | for_vectors) | {"n_steps": n_steps}
-    if isinstance(space, spaces.Discrete):
-        defaults |= {"n_steps": 1, "target_update_interval": defaults["target_update_interval"] // n_steps}
-        defaults |= for_discrete
-    names = ("exploration_initial_eps", "exploration_final_eps", "exploration_fraction")
-    defaults |= dict(zip(names, defaults["epsilon_beside_noise" if noisy else "epsilon"], strict=True))
-    return defaults | {"per_mode": "proportional", "per_final_beta": 1.0, "sb3_final_eps": defaults["epsilon"][1]}
-
-
-def network_defaults(space: spaces.Space, has_quantiles: bool, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
-    """Our network for vectors. ``policy_kwargs`` with a ``net_arch`` build the network that they would in SB3."""
-    if has_images(space) or "net_arch" in policy_kwargs:
-        return {}
-    quantiles = {"n_quantiles": policy_kwargs.get("n_quantiles", 32)} if has_quantiles else {}
-    return {"net_arch": [128, 128], **quantiles}
+def defaults_for(space: spaces.Space, noisy: bool, papers: dict[str, Any]) -> dict[str, Any]:
+    """:param papers: where the agent's own paper differs from ``ATARI``"""
+    if not has_large_images(space):
+        return dict(RECIPE)
+    return ATARI | papers | ({"exploration_initial_eps": 0.0} if noisy else {})

@@ -11,7 +11,7 @@ from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.off_policy.update import Objective, RandomInput
 from sb3_ext.q_learning.networks import ActionValueNetwork
 from sb3_ext.q_learning.target_rules import Greedy, NextState, TargetRule
-from sb3_ext.q_learning.targets import bootstrap, masked, of_actions
+from sb3_ext.q_learning.targets import bootstrap, conservative_loss, mask_loss, masked, of_actions
 from sb3_ext.replay import PrioritizedReplayBufferSamples
 
 
@@ -29,6 +29,13 @@ class QLearningLoss:
     head_arguments: dict[str, Any]
     cvar_alpha: float = 1.0
     rule: TargetRule = field(default_factory=Greedy)
+    n_steps: int = 1
+    #: Whether the noisy layers are on in the target too, as in the papers.
+    noisy_targets: bool = True
+    #: How far forbidden actions are kept below the best allowed one, in the head's units; 0 leaves them be.
+    mask_margin: float = 0.0
+    #: The weight of the conservative term on logged samples.
+    cql_alpha: float = 0.0
 
     def objective(self, batch_size: int) -> Objective:
         """Each random input has a row for each network."""
@@ -40,25 +47,48 @@ class QLearningLoss:
         return Objective(self, randoms, rows_per_sample=n_fractions or 1)
 
     def __call__(
-        self, batch: PrioritizedReplayBufferSamples, discounts: Tensor, randoms: Mapping[str, Tensor]
+        self, batch: PrioritizedReplayBufferSamples, discounts: Tensor, inputs: Mapping[str, Tensor]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """See ``Objective``."""
-        noise, target_noise = randoms["noise"].unbind() if "noise" in randoms else (None, None)
-        fractions, target_fractions = randoms["fractions"].unbind() if "fractions" in randoms else (None, None)
+        noise, target_noise = inputs["noise"].unbind() if "noise" in inputs else (None, None)
+        fractions, target_fractions = inputs["fractions"].unbind() if "fractions" in inputs else (None, None)
         actions = batch.actions.long()
         if start := int(self.online.action_space.start):
             actions = actions - start
 
+        head, rewards = self.online.head, batch.rewards
+        if head.has_units:
+            rewards = rewards.clamp(-self.n_steps * head.reward_limit, self.n_steps * head.reward_limit)
+        next_noise, target_noise = (noise, target_noise) if self.noisy_targets else (None, None)
+
+        def first_scores() -> Tensor:
+            return masked(self.target.scores(batch.observations, target_noise), batch.action_masks)
+
         with no_autograd(self.online.stateless):
-            following = self._next_return(batch, noise, target_noise, target_fractions)
-            rewards = self.rule.rewards(
-                batch.rewards, actions, lambda: self.target.scores(batch.observations, target_noise)
-            )
+            following = self._next_return(batch, next_noise, target_noise, target_fractions)
+            rewards = self.rule.rewards(rewards, actions, first_scores, self._unit)
         target = bootstrap(rewards, discounts, following)
 
-        head = self.online.head
-        outputs = of_actions(self.online.outputs(batch.observations, noise, fractions), actions)
-        return *head.loss(outputs, target, fractions, **self.head_arguments), head.distribution(outputs.detach()).mean()
+        all_outputs = self.online.outputs(batch.observations, noise, fractions)
+        outputs = of_actions(all_outputs, actions)
+        losses, errors = head.loss(*head.in_units(outputs, target), fractions, **self.head_arguments)
+        is_masked, is_cautious = (
+            self.mask_margin and batch.action_masks is not None,
+            self.cql_alpha and "caution" in inputs,
+        )
+        if is_masked or is_cautious:
+            scores = head.distribution(all_outputs).cvar(self.cvar_alpha) / self._unit
+        if is_masked:
+            losses = losses + mask_loss(scores, batch.action_masks, self.mask_margin)
+        if is_cautious:
+            losses = losses + self.cql_alpha * inputs["caution"] * conservative_loss(
+                scores, actions, batch.action_masks
+            )
+        return losses, errors, head.distribution(outputs.detach()).mean()
+
+    @property
+    def _unit(self) -> Tensor | float:
+        return self.online.head.scale if self.online.head.has_units else 1.0
 
     def _next_return(
         self,
@@ -73,4 +103,4 @@ class QLearningLoss:
             scores = self.online.scores(batch.next_observations, noise, self.cvar_alpha)
         else:
             scores = head.distribution(outputs).cvar(self.cvar_alpha)
-        return self.rule.next_return(NextState(masked(scores, batch.next_action_masks), head, outputs))
+        return self.rule.next_return(NextState(masked(scores, batch.next_action_masks), self._unit, head, outputs))

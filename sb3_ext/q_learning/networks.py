@@ -1,24 +1,32 @@
 """The network of every Q-learning agent: encoder, hidden layers, dueling combination and head."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any, ClassVar
 
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.preprocessing import preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 from stable_baselines3.common.type_aliases import PyTorchObs
+from stable_baselines3.common.utils import polyak_update
 from torch import Tensor, nn
 
 from sb3_ext.acceleration import capture_safe, is_listed, mode_matters
 from sb3_ext.arguments import require_choice
 from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.distributions.reward_statistics import RewardStatistics
 from sb3_ext.nn import Linear, NoisyLinear, NoisySequential, dueling_combination
+from sb3_ext.nn.normalizer import ObservationNormalizer
 from sb3_ext.q_learning.heads import HEADS
 from sb3_ext.q_learning.targets import greedy_actions
+
+#: The arguments that an agent, its policy and its networks all have, beside the head.
+SWITCHES = ("dueling", "noisy_std", "mixed_precision", "normalize_observations", "normalize_returns", "layer_norm")
 
 
 @dataclass
@@ -45,6 +53,9 @@ class ActionValueNetwork(BasePolicy):
     :param head_kwargs: the head's constructor arguments
     :param noisy_std: σ₀ of the noisy layers, or None for plain ones
     :param mixed_precision: run the encoder in bfloat16
+    :param normalize_observations: bring the inputs to standard units, see ``ObservationNormalizer``
+    :param normalize_returns: learn in units of the rewards' size, see ``Head.calibrate``
+    :param layer_norm: normalize each hidden layer before its activation
     """
 
     body_name: ClassVar[str] = "q_net"
@@ -64,6 +75,9 @@ class ActionValueNetwork(BasePolicy):
         dueling: bool = False,
         noisy_std: float | None = None,
         mixed_precision: bool = False,
+        normalize_observations: bool = False,
+        normalize_returns: bool = False,
+        layer_norm: bool = False,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
@@ -81,18 +95,28 @@ class ActionValueNetwork(BasePolicy):
         self.dueling, self.noisy_std, self.mixed_precision = dueling, noisy_std, mixed_precision
         self.head = HEADS[head](**self.head_kwargs)
         self._is_linear = self.head.is_linear
+        self.normalize_observations, self.normalize_returns = normalize_observations, normalize_returns
+        self.layer_norm = layer_norm
+        if normalize_observations:
+            self.add_module("observation_normalizer", ObservationNormalizer(observation_space, features_extractor))
+        if normalize_returns:
+            self.head.use_units()
 
         linear = Linear if noisy_std is None else partial(NoisyLinear, std=noisy_std)
         sizes = [features_dim, *net_arch, (int(action_space.n) + dueling) * self.head.n_outputs]
-        layers = [layer for pair in pairwise(sizes) for layer in (linear(*pair), activation_fn())][:-1]
+        blocks: list[list[nn.Module]] = [
+            [linear(n_in, n_out), *([nn.LayerNorm(n_out)] if layer_norm else []), activation_fn()]
+            for n_in, n_out in pairwise(sizes[:-1])
+        ]
+        blocks.append([linear(*sizes[-2:])])
         self._trunk_noise_size = 0
         if self.head.n_fractions:
             # The levels come in before the last hidden layer, but never on the raw observation.
             n_before = max(len(net_arch) - 1, int(bool(net_arch) and not encoder_has_weights))
-            self.trunk, layers = NoisySequential(*layers[: 2 * n_before]), layers[2 * n_before :]
+            self.trunk, blocks = NoisySequential(*chain(*blocks[:n_before])), blocks[n_before:]
             self.head.build_condition(sizes[n_before])
             self._trunk_noise_size = sum(self.trunk.noise_sizes)
-        body = NoisySequential(*layers)
+        body = NoisySequential(*chain(*blocks))
         self.add_module(self.body_name, body)
         #: How many standard normal numbers one noisy pass takes.
         self.noise_size = self._trunk_noise_size + sum(body.noise_sizes)
@@ -110,10 +134,13 @@ class ActionValueNetwork(BasePolicy):
         """Whether every module is known to be plain tensor code."""
         return self._is_tensor_code and not self._is_intercepted()
 
-    def _is_intercepted(self) -> bool:
-        """Whether user code sits around ``forward``. torch has no public way to ask for a module's hooks."""
+    def is_hooked(self) -> bool:
+        """Whether user code sits around this very object's ``forward``. torch has no public way to ask for hooks."""
         hooks = self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks
-        return bool(hooks) or "forward" in self.__dict__ or type(self).forward not in _OWN_FORWARDS
+        return bool(hooks) or "forward" in self.__dict__
+
+    def _is_intercepted(self) -> bool:
+        return self.is_hooked() or type(self).forward not in _OWN_FORWARDS
 
     def _open_pass(self) -> _Pass | None:
         current = _PASS.get()
@@ -131,6 +158,18 @@ class ActionValueNetwork(BasePolicy):
             return super().__call__(*args, **kwargs)
         # User code inside the call may ask for ``outputs``, which must not call it again.
         return self._run(self._open_pass() or _Pass(self), *args, **kwargs)
+
+    @property
+    def normalizer(self) -> Any:
+        return self._modules.get("observation_normalizer")
+
+    def preprocess(self, obs: PyTorchObs) -> PyTorchObs:
+        """SB3's preprocessing: floats, with one-hot codes for discrete parts."""
+        return preprocess_obs(obs, self.observation_space, normalize_images=self.normalize_images)
+
+    def extract_features(self, obs: PyTorchObs, features_extractor: BaseFeaturesExtractor) -> Tensor:
+        obs, normalizer = self.preprocess(obs), self.normalizer
+        return features_extractor(obs if normalizer is None else normalizer(obs))
 
     def _features(self, obs: PyTorchObs) -> Tensor:
         if self._channels_last and obs.dtype == th.uint8:  # type: ignore[union-attr]
@@ -150,14 +189,37 @@ class ActionValueNetwork(BasePolicy):
             trunk_noise, noise = (None, None) if noise is None else (noise[:split] if split else None, noise[split:])
             features = head.condition(self.trunk(features, trunk_noise), fractions)
         flat = self._modules[self.body_name](features, noise)  # type: ignore[misc]
-        return head.arrange(flat * head.scale if head.is_scaled else flat)
+        return head.arrange(flat * head.scale if head.is_scaled and self._is_linear else flat)
 
-    def grow_scale(self, scale: float) -> None:
-        """Multiply the last layer's outputs by at least this from now on, without changing them."""
-        self.rescale(self.head.scale.clamp(min=scale))
+    @property
+    def _last_layer(self) -> nn.Module:
+        return getattr(self, self.body_name)[-1]
 
-    def rescale(self, scale: Tensor) -> None:
-        self.head.rescale(scale, getattr(self, self.body_name)[-1])
+    def calibrate(self, rewards: RewardStatistics, values: Tensor | None) -> None:
+        """See ``Head.calibrate``."""
+        self.head.calibrate(rewards, values, self._last_layer)
+
+    def copy_from(self, online: "ActionValueNetwork", tau: float) -> None:
+        """w⁻ ← τ w + (1 − τ) w⁻. Statistics, such as batch norm's, are taken whole."""
+        if online.head.is_scaled:
+            # Weights can be mixed only between equal scales, and a user may have loaded one network alone.
+            self.head.rescale(online.head.scale, self._last_layer)
+        polyak_update(online.parameters(), self.parameters(), tau)
+        for own, source in zip(self.buffers(), online.buffers(), strict=True):
+            own.copy_(source)
+
+    def follower_of(self, online: "ActionValueNetwork") -> Callable[[Tensor], None]:
+        """``copy_from`` as tensor code, for the end of each update. Its argument is τ."""
+        weights = list(zip(self.parameters(), online.parameters(), strict=True))
+        statistics = list(zip(self.features_extractor.buffers(), online.features_extractor.buffers(), strict=True))
+
+        def follow(tau: Tensor) -> None:
+            for own, source in weights:
+                own.lerp_(source, tau)
+            for own, source in statistics:
+                own.copy_(source)
+
+        return follow
 
     def outputs(self, obs: PyTorchObs, noise: Tensor | None = None, fractions: Tensor | None = None) -> Tensor:
         """(batch, actions, n), for the head to interpret.
@@ -234,7 +296,7 @@ class ActionValueNetwork(BasePolicy):
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         names = ("features_extractor", "features_dim", "net_arch", "activation_fn")
-        switches = ("head_kwargs", "dueling", "noisy_std", "mixed_precision")
+        switches = ("head_kwargs", *SWITCHES)
         own = {name: getattr(self, name) for name in (*names, *switches)}
         return {**super()._get_constructor_parameters(), **own, "head": self.head_name}
 

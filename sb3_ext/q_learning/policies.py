@@ -1,5 +1,6 @@
 """SB3's DQN policies and sb3-contrib's QR-DQN policies, built on our network."""
 
+import copy
 from typing import Any, ClassVar
 
 import numpy as np
@@ -9,19 +10,21 @@ from sb3_contrib.qrdqn import policies as contrib
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from stable_baselines3.dqn import policies as sb3
+from torch import nn
 
 from sb3_ext.acceleration import no_autograd
 from sb3_ext.acting import as_masks
 from sb3_ext.observations import in_dtype_of, parts_of, single_precision, widened
 from sb3_ext.persistence.files import atomic_write
 from sb3_ext.q_learning.heads import check_cvar_alpha
-from sb3_ext.q_learning.networks import ActionValueNetwork, QuantileNetwork
+from sb3_ext.q_learning.networks import SWITCHES, ActionValueNetwork, QuantileNetwork
 
 
 class ActionValuePolicy(BasePolicy):
     """Goes in front of a stock policy class, whose arguments it passes on. For its own see ``ActionValueNetwork``.
 
     :param cvar_alpha: the level of the CVaR that it acts on
+    :param averages_weights: keep a third network, ``averaged_net``, for the agent to average the online one's weights in
     """
 
     network_class: ClassVar[type[ActionValueNetwork]]
@@ -29,6 +32,7 @@ class ActionValuePolicy(BasePolicy):
     chooses_actions: ClassVar[bool] = True
     action_space: spaces.Discrete
     net_args: dict[str, Any]
+    averaged_net: ActionValueNetwork
 
     def __init__(
         self,
@@ -38,21 +42,17 @@ class ActionValuePolicy(BasePolicy):
         *args: Any,
         head: str | None = None,
         head_kwargs: dict[str, Any] | None = None,
-        dueling: bool = False,
-        noisy_std: float | None = None,
-        mixed_precision: bool = False,
         cvar_alpha: float = 1.0,
+        averages_weights: bool = False,
         **kwargs: Any,
     ) -> None:
-        self.cvar_alpha = cvar_alpha
-        self.switches: dict[str, Any] = {
-            "head": head or self.default_head,
-            "head_kwargs": head_kwargs,
-            "dueling": dueling,
-            "noisy_std": noisy_std,
-            "mixed_precision": mixed_precision,
-        }
+        self.cvar_alpha, self.averages_weights = cvar_alpha, averages_weights
+        self.switches: dict[str, Any] = {"head": head or self.default_head, "head_kwargs": head_kwargs}
+        self.switches |= {name: kwargs.pop(name) for name in SWITCHES if name in kwargs}
         super().__init__(widened(observation_space), action_space, lr_schedule, *args, **kwargs)
+        if averages_weights:
+            self.current_average()
+            self.networks[0].register_load_state_dict_post_hook(self._restart_average)
 
     def _make_network(self) -> Any:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self.switches
@@ -69,6 +69,34 @@ class ActionValuePolicy(BasePolicy):
         return self._modules[name], self._modules[f"{name}_target"]  # type: ignore[return-value]
 
     @property
+    def all_networks(self) -> tuple[ActionValueNetwork, ...]:
+        return (*self.networks, self.averaged_net) if self.averages_weights else self.networks
+
+    @property
+    def acting_network(self) -> ActionValueNetwork:
+        """The one behind ``predict``, the agent's answers and its export. Hooks on the online one are not bypassed."""
+        online = self.networks[0]
+        return self._modules["averaged_net"] if self.averages_weights and not online.is_hooked() else online  # type: ignore[return-value]
+
+    def current_average(self) -> ActionValueNetwork:
+        """``averaged_net``, started anew if the user has changed the online network's layers."""
+        if "averaged_net" not in self._modules or repr(self.averaged_net) != repr(self.networks[0]):
+            self.averaged_net = copy.deepcopy(self.networks[0], {id(self): self}).requires_grad_(False).eval()
+        return self.averaged_net
+
+    def _restart_average(self, network: nn.Module, *_: Any) -> None:
+        """Weights that are loaded into the online network alone are the agent's from then on."""
+        if network is self.networks[0]:
+            self.current_average().copy_from(self.networks[0], 1.0)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        # A stock policy's weights have no average.
+        online = f"{prefix}{self.network_class.body_name}."
+        for key in [key for key in state_dict if key.startswith(online) and self.averages_weights]:
+            state_dict.setdefault(f"{prefix}averaged_net.{key.removeprefix(online)}", state_dict[key])
+        super()._load_from_state_dict(state_dict, prefix, *args)
+
+    @property
     def device(self) -> th.device:
         """SB3 walks the modules to find a parameter, which takes a tenth of a ``predict``."""
         online: Any = self._modules.get(self.network_class.body_name)
@@ -83,8 +111,8 @@ class ActionValuePolicy(BasePolicy):
         return self.obs_to_tensor(single_precision(observation))
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
-        online = self.networks[0]
-        return online.act(observation, online.draw_noise(deterministic), None, self.cvar_alpha)
+        network = self.acting_network
+        return network.act(observation, network.draw_noise(deterministic), None, self.cvar_alpha)
 
     def predict(
         self,
@@ -97,28 +125,32 @@ class ActionValuePolicy(BasePolicy):
     ) -> tuple[np.ndarray, tuple[np.ndarray, ...] | None]:
         """The greedy action among those that ``action_masks`` allows. Noisy layers are on unless ``deterministic``."""
         obs, vectorized = self.prepare(observation)
-        online, masks = self.networks[0], None
+        network, masks = self.acting_network, None
         if cvar_alpha is not None:
-            check_cvar_alpha(cvar_alpha, online.head_name)
+            check_cvar_alpha(cvar_alpha, network.head_name)
         if action_masks is not None:
             n_rows = len(parts_of(obs)[0])
             masks = th.tensor(as_masks(action_masks, n_rows, int(self.action_space.n)), device=self.device)
-        with no_autograd(online.stateless):
+        with no_autograd(network.stateless):
             if masks is None and cvar_alpha is None:
                 actions = self._predict(obs, deterministic)
             else:
-                actions = online.act(obs, online.draw_noise(deterministic), masks, cvar_alpha or self.cvar_alpha)
+                actions = network.act(obs, network.draw_noise(deterministic), masks, cvar_alpha or self.cvar_alpha)
         result = in_dtype_of(self.action_space, actions.cpu().numpy())
         return (result if vectorized else result.squeeze(axis=0)), state
 
     def exported_outputs(self, obs: PyTorchObs, masks: th.Tensor | None = None) -> dict[str, th.Tensor]:
         """What ``export_onnx`` writes."""
-        online = self.networks[0]
-        actions = self._predict(obs, True) if masks is None else online.act(obs, None, masks, self.cvar_alpha)
-        return {"actions": actions, "q_values": online.distribution(obs).mean()}
+        network = self.acting_network
+        actions = self._predict(obs, True) if masks is None else network.act(obs, None, masks, self.cvar_alpha)
+        return {"actions": actions, "q_values": network.distribution(obs).mean()}
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
-        return super()._get_constructor_parameters() | self.switches | {"cvar_alpha": self.cvar_alpha}
+        return (
+            super()._get_constructor_parameters()
+            | self.switches
+            | {"cvar_alpha": self.cvar_alpha, "averages_weights": self.averages_weights}
+        )
 
     def save(self, path: str) -> None:
         with atomic_write(path) as file:

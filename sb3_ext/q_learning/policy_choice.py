@@ -30,6 +30,14 @@ def _unbuilt(policy_class: type[BasePolicy], space: spaces.Space, policy_kwargs:
     return policy
 
 
+def has_own_encoder(space: spaces.Space, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]) -> bool:
+    """Whether the features extractor is neither SB3's nor ours."""
+    if policy_class.make_features_extractor is not BaseModel.make_features_extractor:
+        return True
+    encoder = _unbuilt(policy_class, space, policy_kwargs).features_extractor_class
+    return getattr(encoder, "__module__", "").partition(".")[0] not in ("stable_baselines3", "sb3_ext")
+
+
 def policy_defaults(
     space: spaces.Space, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]
 ) -> dict[str, Any]:

@@ -22,21 +22,22 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"``, ``"MultiInputPolicy"`` or a policy class
     :param env: an env with Discrete actions, or its id
     :param policy_kwargs: SB3's, such as ``net_arch``, and ``n_quantiles`` for a quantile or implicit head
-    :param n_steps: the longest window of rewards in a target; 3 by default, or 1 for Discrete observations
+    :param n_steps: the longest window of rewards in a target
     :param double_q: the online network chooses the next action, and the target network values it
     :param dueling: separate value and advantage streams
-    :param noisy: explore with noisy layers, and by default with a smaller ε
-    :param noisy_std: σ₀ of the noisy layers; 0.5 by default
+    :param noisy: explore with noisy layers
+    :param noisy_std: σ₀ of the noisy layers
+    :param noisy_targets: whether the noise is on in the targets too, as in the papers
     :param target_rule: how the next state's returns are bootstrapped from; a key of ``TARGET_RULES``
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
     :param munchausen_tau: the soft policy's temperature; 0.03 by default
     :param munchausen_clip: the lower bound of τ ln π in the bonus; −1 by default
     :param per_mode: ``"proportional"`` (the default), ``"rank"`` or ``"uniform"``
-    :param per_alpha: the priority exponent; by default 0.2 for vectors, 0.6 for images, 0.7 for ranks
-    :param per_beta: the importance exponent at the start; by default 0.7 for vectors, 0.4 for images, 0.5 for ranks
+    :param per_alpha: the priority exponent
+    :param per_beta: the importance exponent at the start
     :param per_final_beta: the importance exponent at the end; 1 by default
-    :param per_eps: added to each error in proportional mode; 1e-6 by default
+    :param per_eps: added to each error in proportional mode
     :param head: ``"categorical"``, ``"quantile"``, ``"implicit"`` (IQN) or ``"scalar"``
     :param n_atoms: the size of the categorical support; 51 by default
     :param v_min: the lowest atom. With both bounds unset, the agent finds its support.
@@ -44,6 +45,16 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
     :param td_loss: for the scalar head, ``"mse"`` (the default) or SB3's ``"huber"``
     :param kappa: for quantiles, the Huber threshold; 1 by default, and 0 is plain quantile regression
     :param cvar_alpha: with a distributional head, act and bootstrap on the mean of this worst share of returns
+    :param match_mean: also fit the distribution's mean to the target's, so that rare large outcomes count
+    :param normalize_observations: standardise the inputs inside the network, with statistics that are saved with it
+    :param normalize_returns: learn in units of the rewards' size, so that their scale does not matter
+    :param layer_norm: normalise the hidden layers
+    :param weight_averaging: ``predict`` uses the mean of the weights over about so many updates; 0 for the latest
+    :param cut_windows: end an n-step window before an exploratory action, which would bias the return
+    :param exploration_half_life: the env steps in which ε falls halfway; in place of ``exploration_fraction``
+    :param exploration_hold: the most steps for which a random action is held; 1 is plain ε-greedy
+    :param mask_margin: how far forbidden actions' values are kept below the best allowed one; 0 leaves them be
+    :param cql_alpha: in learning from logs, how conservative to be about the actions that they lack; 0 for not at all
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
     :param mixed_precision: run the encoder in bfloat16
     :param part_arguments: those that a head or a target rule of your own declares
@@ -51,9 +62,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
 
     algorithm_name = "RainbowDQN"
     policy_aliases = DQN_POLICIES
-    _default_n_steps = 3
-    # With less, it can lose a mastered task once the buffer holds no failure.
-    _vector_defaults: ClassVar[dict[str, Any]] = {"buffer_size": 50_000}
+    _papers_defaults: ClassVar[dict[str, Any]] = {"n_steps": 3}
 
     def __init__(
         self,
@@ -88,6 +97,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
         dueling: bool = True,
         noisy: bool = True,
         noisy_std: float | None = None,
+        noisy_targets: bool | None = None,
         target_rule: str | None = None,
         munchausen: bool = False,
         munchausen_alpha: float | None = None,
@@ -104,7 +114,17 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
         v_max: float | None = None,
         td_loss: str | None = None,
         kappa: float | None = None,
+        match_mean: bool | None = None,
         cvar_alpha: float = 1.0,
+        normalize_observations: bool | None = None,
+        normalize_returns: bool | None = None,
+        layer_norm: bool | None = None,
+        weight_averaging: int | None = None,
+        cut_windows: bool | None = None,
+        exploration_half_life: float | None = None,
+        exploration_hold: int | None = None,
+        mask_margin: float | None = None,
+        cql_alpha: float | None = None,
         accelerate: str = "auto",
         mixed_precision: bool = False,
         **part_arguments: Any,

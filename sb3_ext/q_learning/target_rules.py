@@ -6,7 +6,6 @@ To add a rule, subclass ``TargetRule`` and list it in ``TARGET_RULES``.
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
-import torch as th
 from torch import Tensor
 
 from sb3_ext.arguments import require_number
@@ -21,6 +20,8 @@ class NextState(NamedTuple):
     #: (batch, actions), to choose by: the online network's with ``double_q``, and otherwise the target network's.
     #: They are Q-values or CVaRs, give or take a constant for each state, and −∞ for a forbidden action.
     scores: Tensor
+    #: The size of a typical reward with ``normalize_returns``, and otherwise 1. Multiply a temperature by it.
+    unit: Tensor | float
     head: Head
     outputs: Tensor
 
@@ -55,12 +56,13 @@ class TargetRule:
         """(batch, n), the return from s′ on."""
         raise NotImplementedError
 
-    def rewards(self, rewards: Tensor, actions: Tensor, scores: Callable[[], Tensor]) -> Tensor:
+    def rewards(self, rewards: Tensor, actions: Tensor, scores: Callable[[], Tensor], unit: Any) -> Tensor:
         """The rewards to use, (batch, 1).
 
         :param rewards: (batch, 1), summed over each window
         :param actions: (batch, 1), the first of each window, counted from 0
         :param scores: gives the target network's for the first state, like ``NextState.scores``
+        :param unit: as in ``NextState``
         """
         return rewards
 
@@ -91,19 +93,20 @@ class Munchausen(TargetRule):
         require_number("munchausen_tau", self.munchausen_tau, 0, above_low=True)
         require_number("munchausen_clip", self.munchausen_clip, high=0)
 
-    def _log_policy(self, scores: Tensor) -> Tensor:
+    def _log_policy(self, scores: Tensor, unit: Any) -> Tensor:
         # Finite, so that a forbidden action's 0 · ln 0 is 0.
-        return (scores / self.munchausen_tau).log_softmax(dim=1).clamp(min=-1e30)
+        return (scores / (self.munchausen_tau * unit)).log_softmax(dim=1).clamp(min=-1e20)
 
-    def rewards(self, rewards: Tensor, actions: Tensor, scores: Callable[[], Tensor]) -> Tensor:
-        bonus = self.munchausen_tau * self._log_policy(scores()).gather(1, actions)
-        return rewards + self.munchausen_alpha * bonus.clamp(self.munchausen_clip, 0)
+    def rewards(self, rewards: Tensor, actions: Tensor, scores: Callable[[], Tensor], unit: Any) -> Tensor:
+        bonus = self.munchausen_tau * self._log_policy(scores(), unit).gather(1, actions)
+        return rewards + self.munchausen_alpha * unit * bonus.clamp(self.munchausen_clip, 0)
 
     def next_return(self, following: NextState) -> Distribution:
-        log_policy = self._log_policy(following.scores).unsqueeze(2)
-        (values, probabilities), policy = following.returns(), log_policy.exp()
-        values = (policy * th.sub(values, log_policy, alpha=self.munchausen_tau)).sum(dim=1)
-        return Distribution(values, None if probabilities is None else (policy * probabilities).sum(1))
+        log_policy = self._log_policy(following.scores, following.unit)
+        policy = log_policy.exp()
+        values, probabilities = following.expected_returns(policy)
+        entropy = -(policy * log_policy).sum(dim=1, keepdim=True)
+        return Distribution(values + self.munchausen_tau * following.unit * entropy, probabilities)
 
 
 TARGET_RULES: dict[str, type[TargetRule]] = {"greedy": Greedy, "munchausen": Munchausen}

@@ -2,5 +2,6 @@
 
 from sb3_ext.replay.buffer import PrioritizedReplayBuffer
 from sb3_ext.replay.sampler import PrioritizedReplayBufferSamples
+from sb3_ext.replay.transitions import Transitions
 
-__all__ = ["PrioritizedReplayBuffer", "PrioritizedReplayBufferSamples"]
+__all__ = ["PrioritizedReplayBuffer", "PrioritizedReplayBufferSamples", "Transitions"]

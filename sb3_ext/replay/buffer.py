@@ -14,8 +14,9 @@ from stable_baselines3.common.utils import get_device
 from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext.acceleration.staging import upload
+from sb3_ext.acting.masks import INFO_KEY, mask_in_info, masks_from_infos, option_counts
 from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
-from sb3_ext.observations import Observation
+from sb3_ext.observations import Observation, map_parts
 from sb3_ext.persistence.files import FORMAT_VERSION, require_known_format
 from sb3_ext.replay.chunks import chunked
 from sb3_ext.replay.memory import HOST, require_room
@@ -57,6 +58,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     rewards = _table("rewards")
     dones = _table("dones")
     timeouts = _table("timeouts")
+    #: The logs that an agent has learned from, which are kept apart so that its own steps never overwrite them.
+    logs: "PrioritizedReplayBuffer | None" = None
 
     def __init__(
         self,
@@ -189,7 +192,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         :param reward: (n_envs,)
         :param done: (n_envs,), true where an episode terminated or was truncated
         :param infos: one for each env; ``"TimeLimit.truncated"`` tells a time limit from a termination
-        :param next_action_masks: (n_envs, n_actions), true for the actions allowed in ``next_obs``
+        :param next_action_masks: (n_envs, n_actions), true for the actions allowed in ``next_obs``; by default those
+            in ``info["action_mask"]``, if there are any
         """
         require_finite("reward", reward)
         require_finite("observation", obs)
@@ -202,6 +206,8 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "dones": np.asarray(done).reshape(self.n_envs),
             "timeouts": self.handle_timeout_termination and [info.get("TimeLimit.truncated", False) for info in infos],
         }
+        if next_action_masks is None and any(INFO_KEY in info for info in infos):
+            next_action_masks = self._masks_in(infos)
         if next_action_masks is not None:
             row["next_forbidden"] = np.logical_not(next_action_masks).reshape(self.n_envs, -1)
 
@@ -218,6 +224,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             self.sampler.n_waiting = min(self.sampler.n_waiting + self.n_envs, self.sampler.size)
             raise
 
+    def _masks_in(self, infos: list[dict[str, Any]]) -> np.ndarray | None:
+        """SB3's own agents pass on whatever an env puts under that key, so what is not a mask of ours is left there."""
+        width = sum(option_counts(self.action_space))
+        fits = all(mask is None or mask.size == width for mask in map(mask_in_info, infos))
+        return masks_from_infos(infos, width) if fits else None
+
     def truncate_last_trajectory(self, envs: np.ndarray | bool = True) -> None:
         """End each env's open episode as a time limit would. Call this when the env is reset in mid-episode.
 
@@ -226,12 +238,31 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if self.size():
             self.storage.cut(envs)
 
-    def end_windows(self, envs: np.ndarray) -> None:
-        """Keep n-step windows from running on into the next step, whose action is not the one that the policy prefers.
+    def annotate(self, action_masks: np.ndarray | None = None, off_policy: np.ndarray | None = None) -> None:
+        """Say more about the step that was added last.
 
-        :param envs: (n_envs,), true for the envs concerned
+        :param action_masks: (n_envs, n_actions), true for the actions that were allowed in it. Without this, they are
+            the previous step's ``next_action_masks``, or all actions at the start of an episode.
+        :param off_policy: (n_envs,), true where its action is not the one that the policy prefers. The n-step windows
+            of earlier steps then end before it (Watkins 1989).
         """
-        self.storage.end_windows(envs)
+        if action_masks is not None:
+            self.storage.annotate("forbidden", np.logical_not(action_masks).reshape(self.n_envs, -1))
+        if off_policy is not None:
+            self.storage.annotate("off_policy", np.reshape(off_policy, self.n_envs))
+
+    def observations_of(self, indices: np.ndarray, env: VecNormalize | None = None) -> Any:
+        """The observations of some transitions, numbered as in a batch, as tensors on the device.
+
+        :param indices: row · n_envs + env
+        :param env: normalises them, as in ``sample``
+        """
+        storage = self.prepare().storage
+        obs = storage.read_observations("observations", upload(th.from_numpy(indices), storage.device))
+        return map_parts(self._on_device, obs if env is None else HostNormalizer(env).observations(obs))
+
+    def _on_device(self, tensor: th.Tensor) -> th.Tensor:
+        return upload(tensor, self.device) if tensor.is_cpu else tensor
 
     def layout(self) -> tuple:
         """Put the data in its place. The result changes with the sampler's tensors, calling for a new capture."""
@@ -271,7 +302,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         batch = sampler.draw(uniforms, self.n_steps, None if env is None else HostNormalizer(env))
         if self.device == HOST:
             return batch
-        return batch.mapped(lambda part: upload(part, self.device) if part.is_cpu else part)
+        return batch.mapped(self._on_device)
 
     def note_updates(self) -> None:
         """Record that priorities do get updated, which an agent may do through the sampler alone."""

@@ -1,9 +1,10 @@
 """Drawing batches from the storage and taking errors back, as tensor code that can be captured."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
+import torch as th
 from stable_baselines3.common.type_aliases import PyTorchObs
 from torch import Tensor
 
@@ -36,11 +37,29 @@ class PrioritizedReplayBufferSamples(NamedTuple):
     indices: Tensor
     #: (batch, n_actions), true for the actions allowed in the next state. None if no mask was ever stored.
     next_action_masks: Tensor | None = None
+    #: The same for the first state.
+    action_masks: Tensor | None = None
 
     def mapped(self, function: Callable[[Tensor], Tensor]) -> "PrioritizedReplayBufferSamples":
         """The batch with ``function`` applied to each of its tensors."""
         fields: list[Any] = [None if field is None else map_parts(function, field) for field in self]
         return PrioritizedReplayBufferSamples(*fields)
+
+
+def joined(batches: Sequence[PrioritizedReplayBufferSamples]) -> PrioritizedReplayBufferSamples:
+    """Batches end to end. Where only some have masks, the others allow every action."""
+
+    def join(parts: Sequence[Any]) -> Any:
+        example = next((part for part in parts if part is not None), None)
+        if example is None or isinstance(example, dict):
+            return example and {key: join([part[key] for part in parts]) for key in example}
+        sizes = [len(batch.rewards) for batch in batches]
+        filled = (
+            example.new_ones(size, *example.shape[1:]) if p is None else p for p, size in zip(parts, sizes, strict=True)
+        )
+        return th.cat(list(filled))
+
+    return batches[0] if len(batches) == 1 else PrioritizedReplayBufferSamples(*map(join, zip(*batches, strict=True)))
 
 
 class Normalizer(Protocol):
@@ -121,8 +140,8 @@ class Sampler:
             head, gamma = cursor[1], settings[0]
             is_newest = (head - 1 - window) % capacity < storage.n_envs
             is_last = storage.read("dones", window).bool() | is_newest
-            if "ends_window" in storage.tables:
-                is_last = is_last | storage.read("ends_window", window)
+            if "off_policy" in storage.tables:
+                is_last = is_last | storage.read("off_policy", (window + storage.n_envs) % capacity)
             rewards, lengths = n_step_return(rewards, is_last, gamma)
             last, discounts = window.gather(1, lengths - 1).squeeze(1), gamma**lengths
 
@@ -140,6 +159,7 @@ class Sampler:
             weights=weights.unsqueeze(1),
             indices=indices,
             next_action_masks=~storage.read("next_forbidden", last) if "next_forbidden" in storage.tables else None,
+            action_masks=~storage.read("forbidden", indices) if "forbidden" in storage.tables else None,
         )
 
     def update(self, indices: Tensor, errors: Tensor) -> None:

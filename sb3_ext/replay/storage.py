@@ -19,7 +19,7 @@ from sb3_ext.replay.memory import HOST, free_bytes
 Name = str | tuple[str, str | None]
 JUMP_PENALTY = 3
 #: Tables of booleans that are made when they are first needed, and are false in a row that has no entry for them.
-OPTIONAL_TABLES = ("next_forbidden", "ends_window")
+OPTIONAL_TABLES = ("forbidden", "next_forbidden", "off_policy")
 
 
 def mark_time_limit(dones: np.ndarray, timeouts: np.ndarray, envs: np.ndarray | bool = True) -> None:
@@ -38,10 +38,11 @@ def ring_ranges(stop: int, count: int, length: int) -> list[tuple[int, int]]:
 class Storage:
     """Tables of shape (n_rows, n_envs, ...). A large observation's table holds its slots in a ``FramePool``.
 
-    :param share_all: put small observations in pools too, so that a next observation is not stored twice
+    :param share_all: put small observations in pools too, so that a next observation is not stored twice.
+        With None, no observation is in a pool.
     """
 
-    def __init__(self, n_rows: int, n_envs: int, observation_space: spaces.Space, share_all: bool) -> None:
+    def __init__(self, n_rows: int, n_envs: int, observation_space: spaces.Space, share_all: bool | None) -> None:
         self.n_rows, self.n_envs = n_rows, n_envs
         self.tables: dict[Name, Staged] = {}
         self.pools: dict[str | None, FramePool] = {}
@@ -60,7 +61,7 @@ class Storage:
             shape: Any = get_obs_shape(space)
             dtype = space.dtype
             self._shapes[key] = (n_envs, *shape)
-            if share_all or math.prod(shape) * dtype.itemsize >= MIN_FRAME_BYTES:
+            if share_all or (share_all is not None and math.prod(shape) * dtype.itemsize >= MIN_FRAME_BYTES):
                 self.pools[key] = FramePool(shape, dtype, n_envs)
                 shape, dtype = (self.pools[key].depth,), np.int32
             self._entries[key] = shape, dtype
@@ -73,6 +74,11 @@ class Storage:
         self.add_table("actions", (action_dim,), action_dtype)
         for name in ("rewards", "dones", "timeouts"):
             self.add_table(name, (), np.float32)
+
+    def fill(self, columns: dict[Name, np.ndarray]) -> None:
+        """In place of ``allocate``: take whole tables for a single env, without a copy."""
+        self.tables = {name: Staged(np.ascontiguousarray(column)[:, None], HOST) for name, column in columns.items()}
+        self.full = True
 
     def add_table(self, name: Name, shape: tuple[int, ...], dtype: np.typing.DTypeLike) -> None:
         self.tables[name] = Staged.zeros((self.n_rows, self.n_envs, *shape), self.device, dtype)
@@ -109,11 +115,6 @@ class Storage:
         for key in self._shapes:
             row["observations", key] = self._part(observations, key)
             row["next_observations", key] = self._part(next_observations, key)
-        for name in OPTIONAL_TABLES:
-            if name in self.tables:
-                row.setdefault(name, False)
-            elif name in row:
-                self.add_table(name, row[name].shape[1:], bool)
         overwritten = {}
         for key, pool in self.pools.items():
             both = ("observations", key), ("next_observations", key)
@@ -124,6 +125,14 @@ class Storage:
         pos = self.pos
         if pos or self.full:
             self._cut_at_resets(row)
+            if "next_forbidden" in self.tables:
+                goes_on = self.tables["dones"].host[pos - 1] == 0
+                row["forbidden"] = self.tables["next_forbidden"].host[pos - 1] & goes_on[:, None]
+        for name in OPTIONAL_TABLES:
+            if name in self.tables:
+                row.setdefault(name, False)
+            elif name in row:
+                self.add_table(name, row[name].shape[1:], bool)
         try:
             self._commit(pos, row)
         except KeyboardInterrupt:
@@ -165,13 +174,12 @@ class Storage:
         mark_time_limit(self.tables["dones"].host[self.pos - 1], self.tables["timeouts"].host[self.pos - 1], envs)
         self._n_unsynced = max(self._n_unsynced, 1)
 
-    def end_windows(self, envs: np.ndarray) -> None:
-        """Make the newest step of these envs the last of any window."""
-        if "ends_window" not in self.tables:
-            self.add_table("ends_window", (), bool)
-        if self.n_filled_rows:
-            self.tables["ends_window"].host[self.pos - 1] = envs
-            self._n_unsynced = max(self._n_unsynced, 1)
+    def annotate(self, name: str, entry: np.ndarray) -> None:
+        """Write the newest row's entry of one of the ``OPTIONAL_TABLES``."""
+        if name not in self.tables:
+            self.add_table(name, entry.shape[1:], bool)
+        self.tables[name].host[self.pos - 1] = entry
+        self._n_unsynced = max(self._n_unsynced, 1)
 
     def _commit(self, pos: int, row: dict[Name, Any]) -> None:
         for name, entry in row.items():

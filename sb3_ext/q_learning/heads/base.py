@@ -6,6 +6,10 @@ import torch as th
 from torch import Tensor, nn
 
 from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.distributions.reward_statistics import RewardStatistics
+
+# Outputs survive a fall of the scale by up to this factor. After a larger one they were learned from a glitch.
+LARGEST_FALL = 4.0
 
 
 class Head(nn.Module):
@@ -21,9 +25,13 @@ class Head(nn.Module):
     n_outputs: int
     #: How many quantile levels the network takes as inputs, through ``condition``.
     n_fractions = 0
-    #: With ``is_scaled``, the factor on the last layer's outputs. Until then it is not saved, so SB3's weights fit.
+    #: With ``is_scaled``, the unit of a linear head's outputs. Until then it is not saved, so SB3's weights fit.
     scale: Tensor
     is_scaled = False
+    #: Whether the scale follows the rewards, and is the unit of the loss and the priorities too.
+    has_units = False
+    #: With ``has_units``, the size that a reward is clipped to. It is 0 until the first reward.
+    reward_limit: Tensor
 
     def __init__(self) -> None:
         super().__init__()
@@ -33,11 +41,44 @@ class Head(nn.Module):
         self.register_buffer("scale", self.scale)
         self.is_scaled = True
 
+    def use_units(self) -> None:
+        self.use_scale()
+        self.register_buffer("reward_limit", th.zeros(()))
+        self.has_units = True
+
+    @property
+    def follows_rewards(self) -> bool:
+        """Whether ``calibrate`` has anything to do."""
+        return self.has_units
+
+    @th.no_grad()
+    def calibrate(self, rewards: RewardStatistics, values: Tensor | None, last_layer: nn.Module) -> None:
+        """Take on the rewards' units, and adjust the last layer so that the values stay (van Hasselt et al. 2016).
+
+        Under Adam a weight moves about one learning rate per update, however large the error. So one learning rate
+        suits every task only if the outputs are in the task's own units. This runs on the host, between updates.
+
+        :param values: unless the head is linear, the state values that the network gives to a sample of the replay
+        """
+        if not self.has_units:
+            return
+        if self.is_linear and self.reward_limit:
+            for parameter in last_layer.parameters():
+                parameter.mul_(min(self.scale.item() / rewards.scale, LARGEST_FALL))
+        self.scale.fill_(rewards.scale)
+        self.reward_limit.fill_(rewards.limit)
+
+    def in_units(self, outputs: Tensor, target: Distribution) -> tuple[Tensor, Distribution]:
+        """The arguments of ``loss``, such that the loss and the error do not depend on the rewards' units."""
+        if not self.has_units or not self.is_linear:
+            return outputs, target
+        return outputs / self.scale, Distribution(target.values / self.scale, target.probabilities)
+
     @th.no_grad()
     def rescale(self, scale: Tensor, last_layer: nn.Module) -> None:
         """Set the scale, and adjust the last layer so that no output changes (van Hasselt et al. 2016)."""
         self.use_scale()
-        for parameter in last_layer.parameters():
+        for parameter in last_layer.parameters() if self.is_linear else ():
             parameter.mul_(self.scale / scale)
         self.scale.copy_(scale)
 
@@ -46,6 +87,8 @@ class Head(nn.Module):
             self.use_scale()
         elif self.is_scaled:
             state_dict[f"{prefix}scale"] = th.ones(())
+        if self.has_units:
+            state_dict.setdefault(f"{prefix}reward_limit", th.tensor(th.inf))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     @classmethod
@@ -79,15 +122,8 @@ class Head(nn.Module):
         """
         raise NotImplementedError
 
-    def start(self, lowest_reward: float, highest_reward: float) -> None:
-        """Called on the host before updates begin, and again whenever the update is rebuilt."""
-
-    def tracked(self) -> list[Tensor]:
-        """The buffers that the target network follows at the pace of the weights."""
-        return []
-
     def review(self) -> None:
-        """Called on the online head, on the host, before the first update after a copy to the target network."""
+        """Called on the online head, on the host, every few hundred updates."""
 
     def statistics(self) -> dict[str, float]:
         """What to log."""

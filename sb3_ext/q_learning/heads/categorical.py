@@ -5,48 +5,57 @@ import warnings
 from typing import Any, ClassVar
 
 import torch as th
-from torch import Tensor
+from torch import Tensor, nn
 
 from sb3_ext.acceleration import capture_safe
 from sb3_ext.arguments import require_integer, require_number
-from sb3_ext.distributions.categorical import central_range, cross_entropy, project
+from sb3_ext.distributions.categorical import cross_entropy, project
 from sb3_ext.distributions.discrete import Distribution
+from sb3_ext.distributions.reward_statistics import RewardStatistics
 from sb3_ext.q_learning.heads.base import Head
 
-# A moving support covers all of each target but these tails, and a margin of this share of their range.
-TAIL, MARGIN = 0.05, 0.25
 # So many reviews in a row must find targets outside a fixed support before the user is told.
 REVIEWS_BEFORE_WARNING = 3
+# The support moves when returns come within the first share of their range of its ends, and then leaves the second.
+LEAST_MARGIN, NEW_MARGIN = 0.03, 0.15
+# An atom beyond the old support starts with the logit of the old end, less so much for each atom between.
+LOGIT_DROP, LARGEST_LOGIT_DROP = 3.0, 10.0
 
 
-def covering(low: float, high: float) -> tuple[float, float]:
-    """[low, high] with a margin. The floors keep the atoms apart when every target is the same."""
-    margin = MARGIN * max(high - low, 0.1 * max(abs(low), abs(high)), 1e-6)
-    return low - margin, high + margin
+def fitted_support(support: tuple[float, float], low: float, high: float) -> tuple[float, float]:
+    """A support for returns in [low, high]: the present one, unless it is too tight or half of it is unused."""
+    width = high - low
+    has_room = support[0] <= low - LEAST_MARGIN * width and high + LEAST_MARGIN * width <= support[1]
+    if has_room and 2 * width >= support[1] - support[0]:
+        return support
+    return low - NEW_MARGIN * width, high + NEW_MARGIN * width
 
 
-def moved_support(support: tuple[float, float], seen: tuple[float, float]) -> tuple[float, float]:
-    """Grow on each side that the targets pass; shrink if they fill less than a quarter; otherwise stay."""
-    low, high = covering(*seen)
-    if max(seen[1] - seen[0], (high - low) / (1 + 2 * MARGIN)) < (support[1] - support[0]) / 4:
-        return low, high
-    return low if seen[0] < support[0] else support[0], high if seen[1] > support[1] else support[1]
+def move_logits(layer: nn.Module, old: Tensor, new: Tensor) -> None:
+    """Make the last layer give about the same distributions on new atoms, by interpolating between its old logits."""
+    positions = (new.clamp(old[0], old[-1]) - old[0]) / (old[1] - old[0])
+    below = positions.long().clamp(max=len(old) - 2)
+    for parameter in layer.parameters():
+        rows = parameter.view(len(parameter) // len(old), len(old), -1)
+        rows.copy_(rows[:, below].lerp(rows[:, below + 1], (positions - below).unsqueeze(1)))
+    n_atoms_beyond = (new - new.clamp(old[0], old[-1])).abs() / (new[1] - new[0])
+    layer.get_parameter("bias").view(-1, len(old)).sub_((LOGIT_DROP * n_atoms_beyond).clamp(max=LARGEST_LOGIT_DROP))
 
 
 @capture_safe
 class CategoricalHead(Head):
     """The loss is the cross-entropy with the projected target. The error is the KL divergence.
 
-    Without bounds the support moves. The online atoms are stretched just after a target copy, which keeps the
-    greedy action. The target network still has the old atoms, so its targets stay right while the online
-    probabilities are fitted anew.
+    With ``match_mean`` the squared error of the mean is added to the loss, and the error is the mean's. Without
+    bounds the support follows the returns.
     """
 
     arguments: ClassVar[dict[str, Any]] = {"n_atoms": 51, "v_min": None, "v_max": None}
+    loss_arguments: ClassVar[dict[str, Any]] = {"match_mean": False}
     is_linear = False
 
     atoms: Tensor
-    #: The lowest and highest target since the last review.
+    #: With a fixed support, the lowest and highest mean of a target since the last review.
     seen: Tensor
     started: Tensor
 
@@ -82,26 +91,41 @@ class CategoricalHead(Head):
     def loss(
         self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
     ) -> tuple[Tensor, Tensor]:
-        # A fixed support is judged by the means, since an untrained network's tails pass any bounds.
-        low, high = central_range(target.values, target.masses(), TAIL) if self.moves else target.mean().aminmax()
-        self.seen.copy_(th.stack([th.minimum(self.seen[0], low), th.maximum(self.seen[1], high)]))
-        return cross_entropy(outputs, project(target.values, target.masses(), self.atoms))
+        loss, divergence = cross_entropy(outputs, project(target.values, target.masses(), self.atoms))
+        if not self.moves:
+            # It is judged by the means, since an untrained network's tails pass any bounds.
+            low, high = target.mean().aminmax()
+            self.seen.copy_(th.stack([th.minimum(self.seen[0], low), th.maximum(self.seen[1], high)]))
+        if not arguments["match_mean"]:
+            return loss, divergence
+        error = (target.mean() - self.distribution(outputs).mean()) / self.scale
+        return loss + error.square(), error.detach().abs()
 
-    def start(self, lowest_reward: float, highest_reward: float) -> None:
-        if self.moves and not self.started:
-            self._set_support(*covering(min(lowest_reward, 0.0), max(highest_reward, 0.0)))
+    @property
+    def follows_rewards(self) -> bool:
+        return self.has_units or self.moves
+
+    @th.no_grad()
+    def calibrate(self, rewards: RewardStatistics, values: Tensor | None, last_layer: nn.Module) -> None:
+        """The support covers every stored return, and the values too, since the policy may outdo its data."""
+        super().calibrate(rewards, values, last_layer)
+        if not self.moves or values is None:
+            return
+        low, high = min(rewards.lowest_return, 0.0), max(rewards.highest_return, 0.0)
+        if not self.started:
+            self._set_support(*fitted_support((0.0, 0.0), low, high))
             self.started.fill_(1)
-
-    def tracked(self) -> list[Tensor]:
-        return [self.atoms]
+            return
+        support = fitted_support(self.support, min(low, values.min().item()), max(high, values.max().item()))
+        if support != self.support:
+            old = self.atoms.clone()
+            self._set_support(*support)
+            move_logits(last_layer, old, self.atoms)
 
     def review(self) -> None:
         low, high = self.seen.tolist()
         self.seen.copy_(th.tensor([math.inf, -math.inf]))
-        if not math.isfinite(high - low):
-            return
-        if self.moves:
-            self._set_support(*moved_support(self.support, (low, high)))
+        if self.moves or not math.isfinite(high - low):
             return
         v_min, v_max = self.support
         slack = 1e-4 * (v_max - v_min)

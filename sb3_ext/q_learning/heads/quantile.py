@@ -14,10 +14,15 @@ from sb3_ext.q_learning.heads.base import Head
 
 @capture_safe
 class QuantileHead(Head):
-    """The loss is the quantile Huber loss, summed over quantiles. The error is that loss per quantile."""
+    """The loss is the quantile Huber loss, summed over quantiles. The error is that loss per quantile.
+
+    Quantiles alone miss an outcome that is rarer than 1 / (2 · n_quantiles), however large it is. With ``match_mean``
+    their mean is learned from the squared error, and the quantile loss moves them only relative to that mean. The
+    outermost quantile then stands for the whole tail. The error is the mean's.
+    """
 
     arguments: ClassVar[dict[str, Any]] = {"n_quantiles": 200}
-    loss_arguments: ClassVar[dict[str, Any]] = {"kappa": 1.0}
+    loss_arguments: ClassVar[dict[str, Any]] = {"kappa": 1.0, "match_mean": False}
 
     def __init__(self, n_quantiles: int = 200) -> None:
         super().__init__()
@@ -37,5 +42,10 @@ class QuantileHead(Head):
     ) -> tuple[Tensor, Tensor]:
         n_quantiles = outputs.shape[1]
         fractions = midpoints(n_quantiles, outputs.device) if fractions is None else fractions
-        loss = quantile_loss(outputs, target.values, fractions, arguments["kappa"])
-        return loss, loss.detach() / n_quantiles
+        if not arguments.get("match_mean"):
+            loss = quantile_loss(outputs, target.values, fractions, arguments["kappa"])
+            return loss, loss.detach() / n_quantiles
+        mean = outputs.mean(dim=1, keepdim=True)
+        shape_loss = quantile_loss(outputs - (mean - mean.detach()), target.values, fractions, arguments["kappa"])
+        error = target.mean() - mean.squeeze(1)
+        return error.square() + shape_loss / n_quantiles, error.detach().abs()

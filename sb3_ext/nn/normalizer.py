@@ -1,0 +1,112 @@
+"""Observations in standard units, whatever the env's own, from statistics that are saved with the network."""
+
+from typing import Any
+
+import torch as th
+from gymnasium import spaces
+from stable_baselines3.common.type_aliases import PyTorchObs
+from torch import Tensor, nn
+
+from sb3_ext.acceleration import capture_safe
+from sb3_ext.nn.channels import channel_axis_of
+from sb3_ext.observations import is_image
+
+#: No input is further than this from 0.
+BOUND = 5.0
+#: The share of the deviations that count in full. Larger ones count as the largest of these.
+INLIERS = 0.95
+
+
+def centre_and_spread(samples: Tensor) -> tuple[Tensor, Tensor]:
+    """Each feature's mean and typical deviation, (features,), which outliers do not move.
+
+    Only the samples that differ from the median count toward the spread. So a flag has a spread of 1 however
+    seldom it is set, where its standard deviation would be near 0. A constant has a spread of 0.
+
+    :param samples: (n, features)
+    """
+    median = samples.median(dim=0).values
+    deviations = (samples - median).double()
+    n_differing = deviations.count_nonzero(dim=0)
+    rank = len(samples) - 1 - ((1 - INLIERS) * n_differing).long()
+    limit = deviations.abs().sort(dim=0).values.gather(0, rank.unsqueeze(0))
+    deviations = deviations.clamp(-limit, limit)
+    spread = (deviations.square().sum(dim=0) / n_differing.clamp(min=1)).sqrt()
+    return median + deviations.mean(dim=0).float(), spread.float()
+
+
+@capture_safe
+class BoxNormalizer(nn.Module):
+    """BOUND · tanh((x − centre) / spread / BOUND), for each feature, or for each channel of a grid.
+
+    A feature that has never varied gives 0, since no weight has learned what to make of it.
+
+    :param channel_axis: for a convolution, which needs the same thing to look the same in every cell
+    """
+
+    centre: Tensor
+    #: Infinite for a feature that has never varied.
+    spread: Tensor
+    is_fitted: Tensor
+
+    def __init__(self, space: spaces.Box, channel_axis: int | None = None) -> None:
+        super().__init__()
+        self.channel_axis = channel_axis
+        shape = [size if channel_axis in (None, axis) else 1 for axis, size in enumerate(space.shape)]
+        self.register_buffer("centre", th.zeros(shape))
+        self.register_buffer("spread", th.ones(shape))
+        self.register_buffer("is_fitted", th.zeros((), dtype=th.bool))
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return BOUND * th.tanh((obs - self.centre) / self.spread / BOUND)
+
+    def fit(self, obs: Tensor, share: float) -> None:
+        """Move the statistics this share of the way to those of a batch. A feature's first are taken whole."""
+        if not self.is_fitted:
+            self.spread.fill_(th.inf)
+            self.is_fitted.fill_(True)
+        if self.channel_axis is not None:
+            obs = obs.movedim(self.channel_axis + 1, -1)
+        samples = obs.reshape(-1, self.centre.numel())
+        centre, spread = (part.view_as(self.centre) for part in centre_and_spread(samples))
+        is_new = self.spread.isinf()
+        self.centre.copy_(th.where(is_new, centre, self.centre.lerp(centre, share)))
+        moved = th.where(is_new, spread, self.spread.lerp(spread, share))
+        self.spread.copy_(th.where(spread > 0, moved, self.spread))
+
+
+def _channel_axis(box: spaces.Box, key: str | None, encoder: Any) -> int | None:
+    """None unless this part of the observation goes through convolutions."""
+    if key is not None and key in getattr(encoder, "extractors", ()):
+        encoder = encoder.extractors[key]
+    if not is_image(box) or not any(isinstance(module, nn.Conv2d) for module in encoder.modules()):
+        return None
+    return channel_axis_of(box, getattr(encoder, "channel_axis", None))
+
+
+@capture_safe
+class ObservationNormalizer(nn.Module):
+    """Normalizes the Box parts of observations that SB3 has preprocessed. One-hot and binary parts have no units.
+
+    :param encoder: the features extractor that the observations go on to
+    """
+
+    def __init__(self, space: spaces.Space, encoder: nn.Module) -> None:
+        super().__init__()
+        parts: dict[Any, spaces.Space] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
+        boxes = {key: part for key, part in parts.items() if isinstance(part, spaces.Box)}
+        # A ModuleDict refuses some keys that a Dict space allows.
+        self.keys = list(boxes)
+        self.boxes: Any = nn.ModuleList(
+            BoxNormalizer(box, _channel_axis(box, key, encoder)) for key, box in boxes.items()
+        )
+
+    def forward(self, obs: PyTorchObs) -> PyTorchObs:
+        parts: dict[Any, Tensor] = obs if isinstance(obs, dict) else {None: obs}
+        parts = parts | {key: box(parts[key]) for key, box in zip(self.keys, self.boxes, strict=True)}
+        return parts.get(None, parts)
+
+    def fit(self, obs: PyTorchObs, share: float) -> None:
+        """See ``BoxNormalizer.fit``. This runs on the host, between updates."""
+        for key, box in zip(self.keys, self.boxes, strict=True):
+            box.fit(obs[key] if isinstance(obs, dict) else obs, share)

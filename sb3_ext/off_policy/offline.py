@@ -1,0 +1,80 @@
+"""Learning from logs: the loop of ``learn_offline``, and how cautious the agent is about what they lack."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from stable_baselines3.common.type_aliases import MaybeCallback
+
+from sb3_ext.off_policy.own_loop import SpacesOnly
+from sb3_ext.parts import Part
+
+LOG_INTERVAL = 1000
+#: After so many env steps of its own, the agent has half of its caution left.
+CAUTION_HALF_LIFE = 1000
+
+
+class Offline(Part):
+    """Callbacks count env steps, so while the loop runs each update is shown to them as one step of every env."""
+
+    saved = ("n_updates", "n_budgeted", "n_left", "env_steps", "steps_since")
+
+    #: Updates on logs, in all calls so far.
+    n_updates = 0
+    #: Those of the last call, and how many of them an interruption has left.
+    n_budgeted = n_left = 0
+    #: The model's ``num_timesteps`` and progress, while the loop has put its own in their place.
+    env_steps: tuple[int, float] | None = None
+    #: Env steps since the last update on logs alone.
+    steps_since = 0
+    is_running = False
+
+    @property
+    def caution(self) -> float:
+        """From 1 on logs alone to 0."""
+        return 1 / (1 + self.steps_since / CAUTION_HALF_LIFE)
+
+    def run(self, model: Any, callback: MaybeCallback, progress_bar: bool) -> None:
+        """Make the updates that are left."""
+        with self._counting_updates(model):
+            total_timesteps = model.num_timesteps + self.n_left * model.n_envs
+            callback = model._init_callback(callback, progress_bar)
+            callback.on_training_start({"self": model, "total_timesteps": total_timesteps}, globals())
+            started, n_at_start = time.perf_counter(), self.n_left
+            while self.n_left:
+                model._current_progress_remaining = self.n_left / self.n_budgeted
+                model._update_offline()
+                self.n_updates, self.n_left, self.steps_since = self.n_updates + 1, self.n_left - 1, 0
+                model.num_timesteps += model.n_envs
+                if not callback.on_step():
+                    break
+                if self.n_updates % LOG_INTERVAL == 0 or not self.n_left:
+                    model.logger.record("time/fps", int((n_at_start - self.n_left) / (time.perf_counter() - started)))
+                    model.logger.record("time/offline_updates", self.n_updates)
+                    model.logger.dump(model.num_timesteps)
+            callback.on_training_end()
+
+    @contextmanager
+    def _counting_updates(self, model: Any) -> Iterator[None]:
+        self.give_back_count(model)
+        env = model.env
+        self.env_steps, self.is_running = (model.num_timesteps, model._current_progress_remaining), True
+        model.num_timesteps = self.n_updates * model.n_envs
+        # Callbacks ask the model's env how many envs there are.
+        model.env = env or SpacesOnly(model.n_envs, model.observation_space, model.action_space)
+        try:
+            yield
+        finally:
+            model.env, self.is_running = env, False
+            self.give_back_count(model)
+
+    def leave(self, model: Any) -> None:
+        """The model goes on to another run, so an interrupted one is given up."""
+        self.n_left = 0
+        self.give_back_count(model)
+
+    def give_back_count(self, model: Any) -> None:
+        """A checkpoint from the loop has the loop's count, until the model next learns."""
+        if self.env_steps is not None:
+            (model.num_timesteps, model._current_progress_remaining), self.env_steps = self.env_steps, None

@@ -1,0 +1,49 @@
+"""Logs in the form that an update samples."""
+
+from typing import Any
+
+import numpy as np
+import torch as th
+from gymnasium import spaces
+
+from sb3_ext import rows
+from sb3_ext.acting.masks import option_counts
+from sb3_ext.replay.buffer import PrioritizedReplayBuffer
+from sb3_ext.replay.storage import Name, Storage
+from sb3_ext.replay.transitions import Transitions
+
+
+class LogBuffer(PrioritizedReplayBuffer):
+    """Logs, as a buffer that is full from the start. Each row is checked against the spaces."""
+
+    def __init__(
+        self, logs: Transitions, observation_space: spaces.Space, action_space: spaces.Space, device: th.device
+    ) -> None:
+        n_rows = len(logs)
+        super().__init__(n_rows, observation_space, action_space, device)
+        actions: Any = rows.members("actions", logs.actions, action_space, n_rows)
+        columns: dict[Name, np.ndarray] = {
+            "actions": actions.reshape(n_rows, -1),
+            "rewards": logs.rewards.astype(np.float32),
+            # A gap in the rows ends a window as a time limit does.
+            "dones": (~logs.goes_on).astype(np.float32),
+            "timeouts": (~logs.goes_on & ~logs.terminations).astype(np.float32),
+        }
+        for name in ("observations", "next_observations"):
+            obs = rows.members(name, getattr(logs, name), observation_space, n_rows)
+            parts: dict[Any, Any] = obs if isinstance(obs, dict) else {None: obs}
+            # SB3 gives a Discrete observation an axis.
+            columns |= {(name, key): part[:, None] if part.ndim == 1 else part for key, part in parts.items()}
+        if logs.action_masks is not None:
+            if logs.action_masks.shape[1] != (width := sum(option_counts(action_space))):
+                raise ValueError(
+                    f"The masks have {logs.action_masks.shape[1]} columns, but {action_space} needs {width}"
+                )
+            rows.require_allowed("actions", actions, logs.action_masks, action_space)
+            columns |= {"forbidden": ~logs.action_masks, "next_forbidden": ~logs.next_action_masks}
+        self.storage = self._blank_storage()
+        self.storage.fill(columns)
+        self.sampler.n_waiting = n_rows
+
+    def _blank_storage(self) -> Storage:
+        return Storage(self.buffer_size, self.n_envs, self.observation_space, share_all=None)
