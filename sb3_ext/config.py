@@ -11,6 +11,10 @@ from sb3_ext.arguments import require_choice, require_integer, require_number
 Change = Literal["free", "rebuild", "never"]
 
 
+class CannotApply(ValueError):
+    """A setting was given that has no meaning beside the others."""
+
+
 class Config:
     """Every setting of an agent, as read-only attributes.
 
@@ -66,7 +70,7 @@ class Settler:
         """:param unless: why the setting cannot apply, if it cannot. It is then None, and giving it is an error."""
         value = self.given.setdefault(name, None)
         if unless and value is not None:
-            raise ValueError(f"{name} ({value!r}) cannot apply {unless}; leave it unset")
+            raise CannotApply(f"{name} ({value!r}) cannot apply {unless}; leave it unset")
         if value is None and not unless:
             value = self.defaults.get(name) if default is None else default
         self.values[name], self._changes[name] = value, change

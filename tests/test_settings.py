@@ -8,14 +8,15 @@ import gymnasium as gym
 import numpy as np
 import pytest
 import torch as th
-from stable_baselines3.common.buffers import NStepReplayBuffer
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.utils import LinearSchedule
 from torch import nn
 
-from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, RainbowDQN
+from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, RainbowDQN, Transitions
 from sb3_ext.off_policy import learner
 from sb3_ext.policy_gradient import sampler
 from tests.agents import AGENTS, STEADY, At, assert_same_weights, small, weights
+from tests.off_policy.test_masks import Forbidding
 
 #: The arguments that say where and with whom the model runs, and not how it learns.
 NOT_SETTINGS = {"self", "policy", "env", "agent", "device", "verbose", "tensorboard_log", "_init_setup_model"}
@@ -51,6 +52,13 @@ CHANGES = {
     "td_loss": ("huber", SCALAR),
     "kappa": (0.1, QUANTILE),
     "cvar_alpha": (0.2, QUANTILE),
+    "match_mean": (False, QUANTILE),
+    "noisy_targets": (True, {}),
+    "cut_windows": (False, {}),
+    "exploration_half_life": (1, {}),
+    "exploration_hold": (1, {}),
+    "mask_margin": (5.0, {"env": Forbidding}),
+    "cql_alpha": (5.0, {"logs": True}),
 }
 #: They take effect, but leave the weights as they are.
 NEUTRAL = {"accelerate": "never", "stats_window_size": 1}
@@ -64,6 +72,10 @@ REFUSED = {
     "v_min": -5,
     "v_max": 5,
     "mixed_precision": True,
+    "normalize_observations": False,
+    "normalize_returns": False,
+    "layer_norm": False,
+    "weight_averaging": 0,
 }
 #: An empty buffer follows these, as in a model that has just been loaded. A filled one refuses them.
 FOR_AN_EMPTY_BUFFER = {
@@ -128,7 +140,10 @@ def build(algorithm, **kwargs):
             policy_kwargs=STEADY | {"net_arch": [8], "n_quantiles": 4},
             **kwargs,
         )
-    return small(algorithm, policy_kwargs=STEADY, **kwargs)
+    env, has_logs = kwargs.pop("env", lambda: "CartPole-v1")(), kwargs.pop("logs", False)
+    model = small(algorithm, env, policy_kwargs=STEADY, **kwargs)
+    obs = np.random.default_rng(0).normal(size=(21, 4))
+    return model.learn_offline(Transitions(obs[:-1], [0] * 20, [1] * 20, obs[1:], [0] * 20), 0) if has_logs else model
 
 
 def reloaded(model, **changes):
@@ -214,12 +229,16 @@ def test_only_an_empty_buffer_changes_its_shape(name):
 
 def test_a_refused_change_costs_nothing_and_can_be_taken_back():
     model = build(RainbowDQN).learn(40)
-    model.gamma = 2
     with pytest.raises(ValueError, match="gamma"):
+        model.gamma = 2
+    assert model.gamma == 0.99
+    model.kappa = 1.0
+    with pytest.raises(ValueError, match="kappa"):
         model.learn(4)
-    model.save(file := io.BytesIO())
-    assert RainbowDQN.load(file).gamma == 0.99
-    model.gamma = 0.5
+    with pytest.warns(UserWarning, match="saved without .* kappa"):
+        model.save(file := io.BytesIO())
+    assert RainbowDQN.load(file).kappa is None
+    model.kappa, model.gamma = None, 0.5
     assert model.learn(40).replay_buffer.gamma == 0.5
 
 
@@ -249,6 +268,33 @@ def test_a_setting_written_where_it_takes_effect_is_not_lost():
         assert (held.per_alpha, held.per_beta, held.n_steps, held.cvar_alpha, held.gamma) == (0.9, 0.1, 2, 0.5, 0.9)
         assert held.lr_schedule(0.5) == 0.25
     assert (buffer.alpha, buffer.beta, buffer.n_steps, model.policy.cvar_alpha) == (0.9, 0.1, 2, 0.5)
+
+
+def test_agents_that_share_a_buffer_keep_their_own_settings():
+    first, second = build(RainbowDQN, n_steps=2).learn(40), build(RainbowDQN, gamma=0.5)
+    second.replay_buffer = first.replay_buffer
+    second.learn(40)
+    assert (first.learn(40).gamma, first.n_steps, first.replay_buffer.gamma) == (0.99, 2, 0.99)
+
+
+def test_a_stock_buffer_put_in_by_hand_brings_its_limits():
+    model, prioritized = build(RainbowDQN), build(RainbowDQN, per_mode="rank")
+    model.replay_buffer = prioritized.replay_buffer = mine = ReplayBuffer(
+        50, model.observation_space, model.action_space
+    )
+    assert (model.learn(40).per_mode, model.n_steps, model.replay_buffer) == ("uniform", 1, mine)
+    with pytest.raises(ValueError, match=r"per_mode .* ReplayBuffer"):
+        prioritized.learn(40)
+
+
+def test_a_buffer_dropped_in_mid_run_is_refilled_before_the_next_update():
+    model = build(RainbowDQN).learn(80, At(41, lambda model: setattr(model, "replay_buffer", None)))
+    assert (model.replay_buffer.size(), model._n_updates) == (40, 5 + 5)
+
+
+def test_load_refuses_attributes_that_are_not_settings():
+    with pytest.raises(ValueError, match="gae_lambda"):
+        reloaded(build(REINFORCE), gae_lambda=0.9)
 
 
 def test_the_risk_level_reaches_the_policy_at_once():

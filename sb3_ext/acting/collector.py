@@ -42,6 +42,9 @@ class Collector(Part):
         #: Whether the env stands at the agent's last observation.
         self.is_in_step = True
         self.is_running = False
+        #: Whether the present run began with a reset.
+        self.is_fresh = True
+        self._width = 0
         self._in_hand: Callable[[], None] | None = None
         self._in_callback = False
         self._left: tuple[VecEnv | None, list] = (None, [])
@@ -120,6 +123,9 @@ class Collector(Part):
             self.mask_source = "info"
             if self.masks is None:
                 self.note_reset(env)
+                if self.masks is not None and not self.is_fresh:
+                    # Those are the masks of the episode's first state, and the present one's are not known.
+                    self.masks[:] = True
         if use_masking and self.masks is None:
             raise ValueError(
                 f'use_masking (True) needs discrete actions and an env with action_masks() or info["{INFO_KEY}"]; '
@@ -132,7 +138,7 @@ class Collector(Part):
 
     def note_step(self, env: VecEnv, dones: np.ndarray, infos: Sequence[dict[str, Any]]) -> np.ndarray | None:
         """Take the new states' masks. Returns those to bootstrap with, which differ where an env has been reset."""
-        if self.mask_source is None:
+        if self.mask_source is None or not self._width:
             return None
         ended = dones.nonzero()[0].tolist()
         if self.mask_source == "method":

@@ -21,7 +21,10 @@ def option_counts(space: spaces.Space) -> list[int]:
 
 def as_masks(masks: np.typing.ArrayLike, n_rows: int, width: int, name: str = METHOD) -> np.ndarray:
     """Check masks, and return them as booleans of shape (n_rows, width). One mask may stand for every row."""
-    allowed = np.array(masks, dtype=bool)
+    given = np.asarray(masks)
+    if given.dtype.kind != "b" and (given.dtype.kind not in "iuf" or not (given >= 0).all()):
+        raise ValueError(f"{name} must be true or 1 where an action is allowed and 0 elsewhere, not {masks!r}")
+    allowed = given.astype(bool)
     if allowed.shape != (n_rows, width):
         if allowed.shape not in ((width,), (1, width)):
             raise ValueError(f"{name} has shape {allowed.shape}, but ({n_rows}, {width}) is needed")

@@ -34,7 +34,7 @@ from sb3_ext.off_policy.config import BUFFER_SHAPE
 from sb3_ext.off_policy.learner import UPDATES_TO_REPAY, Learner
 from sb3_ext.off_policy.offline import Offline
 from sb3_ext.off_policy.own_loop import OwnLoop, SpacesOnly
-from sb3_ext.off_policy.replay_keeping import ReplayKeeper, Step, make_buffer, store
+from sb3_ext.off_policy.replay_keeping import ReplayKeeper, Step, has_shape, make_buffer, store
 from sb3_ext.off_policy.schedule import Annealing, PerCallSchedule, Rollout, WarmUp
 from sb3_ext.off_policy.update import Objective, Source
 from sb3_ext.persistence import ResumableAlgorithm
@@ -118,9 +118,14 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         return model
 
     def _build(self) -> None:
+        self._ensure_buffer()
+        self.policy = self._make_policy().to(self.device)
+
+    def _ensure_buffer(self) -> ReplayBuffer:
+        """A user may drop the buffer at any time, by setting it to None."""
         if self.replay_buffer is None:
             self._new_buffer()
-        self.policy = self._make_policy().to(self.device)
+        return self.replay_buffer
 
     def _new_buffer(self) -> None:
         config, logs = self._config, getattr(self.replay_buffer, "logs", None)
@@ -136,11 +141,12 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     # Settings
 
     def _changes_made_elsewhere(self) -> dict[str, Any]:
-        return super()._changes_made_elsewhere() | self._keeper.settings_written_on(self.replay_buffer)
+        return super()._changes_made_elsewhere() | self._keeper.settings_written_on(self.replay_buffer, self._config)
 
     def _require_changeable(self, name: str, config: Config) -> None:
         super()._require_changeable(name, config)
-        if name in BUFFER_SHAPE and self.replay_buffer is not None and self.replay_buffer.size():
+        buffer = self.replay_buffer
+        if name in BUFFER_SHAPE and buffer is not None and buffer.size() and not has_shape(buffer, config, name):
             raise ValueError(
                 f"cannot set {name} to {config.values[name]!r}: the replay buffer already holds transitions; "
                 "set model.replay_buffer = None first, to start with an empty one"
@@ -148,7 +154,10 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
 
     def _follow(self, changed: set[str]) -> None:
         super()._follow(changed)
-        if changed & BUFFER_SHAPE and (self.replay_buffer is None or not self.replay_buffer.size()):
+        buffer = self.replay_buffer
+        if buffer is None or (
+            not buffer.size() and not all(has_shape(buffer, self._config, name) for name in changed & BUFFER_SHAPE)
+        ):
             self._new_buffer()
         if "per_beta" in changed:
             self._annealing.to_restart.add("beta")
@@ -222,14 +231,12 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         config, progress_before = self.config, self._current_progress_remaining
         self._own_loop.is_running = False
         resets_env = self._return_to_env(reset_num_timesteps)
-        if self.replay_buffer is None:
-            self._new_buffer()
+        self._ensure_buffer()
         if resets_env:
             self._rollout.early_actions = None
             cut_open_episodes(self.replay_buffer)
         if reset_num_timesteps:
             self._rollout.clear()
-            self._keeper.refill_until = 0
         # For its memory-saving layout, SB3's off-policy class would turn the newest step into a termination.
         parent = BaseAlgorithm if isinstance(self.replay_buffer, PrioritizedReplayBuffer) else OffPolicyAlgorithm
         result = parent._setup_learn(self, total_timesteps, callback, reset_num_timesteps, *args, **kwargs)
@@ -264,8 +271,6 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             self._runner.expect(self._updates_from(self.num_timesteps))
         if self.num_timesteps == 0:
             self._keeper.run_id = int(self._random.generator.integers(2**62))
-        if self.num_timesteps or self._n_updates:
-            self._keeper.wait_for_refill(self.replay_buffer, self._config, self.num_timesteps)
         # HER finds rewards in experience that had none, and a loaded buffer may have some.
         if not self._warm_up.has_reward:
             buffer = self.replay_buffer
@@ -344,7 +349,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         return self._warm_up.steps_past(self._config, self.num_timesteps, learning_starts)
 
     def _take_env_step(self, other_buffer: ReplayBuffer | None, step: tuple, log_interval: int | None) -> None:
-        self._store_transition(self.replay_buffer if other_buffer is None else other_buffer, *step)
+        self._store_transition(self._ensure_buffer() if other_buffer is None else other_buffer, *step)
         *_, dones, infos = step
         self._after_step(dones, infos, log_interval)
 
@@ -388,7 +393,10 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         config = self._enter_own_loop()
         seen: Any = obs if self._normalizer is None else self._normalizer.normalize_obs(obs)
         actions, off_policy = self._choose_actions(seen, masks, self._steps_past_warm_up(config.learning_starts) < 0)
-        self._own_loop.proposal = obs, masks, actions.copy(), False if off_policy is None else off_policy
+        if (
+            late_masks := self._own_loop.propose(obs, masks, actions, off_policy)
+        ) is not None and self.replay_buffer.size():
+            self.replay_buffer.annotate(next_action_masks=late_masks)  # type: ignore[attr-defined]
         return actions[0] if self.n_envs == 1 else actions
 
     def observe(
@@ -420,7 +428,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         if restarted.any():
             cut_open_episodes(self.replay_buffer, restarted)
         self._store(self.replay_buffer, step)
-        self._own_loop.note(step, restarted)
+        self._own_loop.note(step)
         self.num_timesteps += self.n_envs
         position = self._rollout
         position.n_steps += 1
@@ -439,8 +447,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     def _enter_own_loop(self) -> Config:
         config, loop = self.config, self._own_loop
         self._offline.leave(self)
-        if self.replay_buffer is None:
-            self._new_buffer()
+        self._ensure_buffer()
         if not self._total_timesteps and (schedule := self._schedule_over_the_run(config)):
             raise ValueError(
                 f"{schedule} depends on the length of the run, which a loop of your own does not tell; "
@@ -451,6 +458,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         self._require_countable(config.train_freq)
         is_new = not loop.is_running or len(loop.returns) != self.n_envs
         if is_new:
+            self._check_fit_for_own_loop(config)
             loop.start(self.n_envs)
             # The model's env, if it has one, no longer stands where the buffer ends.
             self._collector.is_in_step, self._rollout.early_actions = False, None
@@ -461,6 +469,22 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
         loop.is_set_up = True
         return config
+
+    def _check_fit_for_own_loop(self, config: Config) -> None:
+        """A model that ``learn`` has trained may have come to the end of its schedules."""
+        if 0 < self._total_timesteps <= self.num_timesteps:
+            if callable(config.learning_rate) and self.lr_schedule(0.0) <= 0 < self.lr_schedule(1.0):
+                raise ValueError(
+                    "learning_rate has fallen to 0 with the end of the run; set model.learning_rate to a number"
+                )
+            if self._annealing.to_restart and (schedule := self._schedule_over_the_run(config)):
+                raise ValueError(f"{schedule} depends on the length of the run, which is over; set it to None")
+        if "VecNormalize" in self.trained_with and self._vec_normalize_env is None:
+            warnings.warn(
+                "The model trained under VecNormalize and now has none, so act and observe need observations and "
+                "rewards that are normalized in the same way. To pass raw ones, give the model that env.",
+                stacklevel=4,
+            )
 
     def _schedule_over_the_run(self, config: Config) -> str | None:
         """The name of a setting that the user gave and that changes with SB3's progress, if there is one."""
@@ -486,8 +510,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             raise ValueError(f"logs must be Transitions, not a {type(logs).__name__}")
         require_integer("n_updates", n_updates, 0)
         self._offline.leave(self)
-        if self.replay_buffer is None:
-            self._new_buffer()
+        self._ensure_buffer()
         if not isinstance(self.replay_buffer, PrioritizedReplayBuffer):
             raise ValueError(f"{type(self.replay_buffer).__name__} cannot keep logs; leave replay_buffer_class unset")
         self.replay_buffer.logs = self._log_buffer(logs)
@@ -522,8 +545,11 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         self._warm_up.note(step.rewards)
         self._diagnostics.note(step.obs, step.actions, step.rewards, step.dones)
         self._offline.steps_since += self.n_envs
-        if step.next_masks is not None and "masks" not in self.trained_with:
-            self._note_inputs(step.next_masks)
+        if (
+            "masks" not in self.trained_with
+            and (masks := step.next_masks if step.masks is None else step.masks) is not None
+        ):
+            self._note_inputs(masks)
 
     def _after_step(self, dones: np.ndarray, infos: list[dict[str, Any]], log_interval: int | None) -> None:
         self._update_info_buffer(infos, dones)
@@ -555,9 +581,8 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     def _train_if_due(self, n_steps_collected: int, act_first: bool) -> None:
         config = self._config
         gradient_steps = config.gradient_steps if config.gradient_steps >= 0 else n_steps_collected
-        may_train = (
-            self._steps_past_warm_up(config.learning_starts) > 0 and self.num_timesteps > self._keeper.refill_until
-        )
+        is_warm = self._steps_past_warm_up(config.learning_starts) > 0
+        may_train = is_warm and not self._warm_up.is_refilling(config, self._ensure_buffer())
         if gradient_steps > 0 and may_train:
             if act_first and self._overlaps():
                 self._rollout.early_actions = self._sample_action(config.learning_starts, None, self.n_envs)

@@ -2,6 +2,7 @@
 
 import pickle
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
@@ -18,6 +19,9 @@ from sb3_ext.parts import Part
 from sb3_ext.persistence.files import File, atomic_write
 from sb3_ext.replay import PrioritizedReplayBuffer
 from sb3_ext.replay.stock import PLAIN_BUFFERS, copy_transitions, cut_open_episodes
+
+# For each buffer, the keeper that last configured it and with what. Two agents may share one.
+_PASSED_ON: "WeakKeyDictionary[ReplayBuffer, tuple[ReplayKeeper, dict[str, Any]]]" = WeakKeyDictionary()
 
 
 class Step(NamedTuple):
@@ -70,6 +74,13 @@ def make_buffer(model: BaseAlgorithm, config: Config, size: int, buffer_class: A
     )
 
 
+def has_shape(buffer: ReplayBuffer, config: Config, name: str) -> bool:
+    """Whether a buffer is already as one of the settings in ``BUFFER_SHAPE`` would make it."""
+    if name == "buffer_size":
+        return buffer.buffer_size == max(config.buffer_size // buffer.n_envs, 1)
+    return name == "replay_buffer_class" and type(buffer) is config.replay_buffer_class
+
+
 def _env_for_her(model: BaseAlgorithm) -> Any:
     if model.env is None:
         raise ValueError("HerReplayBuffer needs an env: pass one to load(), or call set_env()")
@@ -79,15 +90,12 @@ def _env_for_her(model: BaseAlgorithm) -> Any:
 class ReplayKeeper(Part):
     """Passes ``gamma``, ``n_steps`` and ``per_*`` on to the buffer, and notices when a user writes them there."""
 
-    saved = ("run_id", "refill_until")
+    saved = ("run_id",)
 
     #: Drawn when a run starts. With the step count it tells which saved buffer belongs to which saved model.
     run_id = 0
-    #: Updates wait until this step, as well as until ``learning_starts``, while a lost buffer is refilled.
-    refill_until = 0
     #: The stamp of a buffer loaded since the agent last learned: () if the file had none.
     loaded_stamp: tuple | None = None
-    _passed_on: tuple[Any, dict[str, Any]] = (None, {})
 
     def configure(self, buffer: ReplayBuffer, config: Config, annealed: float) -> None:
         """:param annealed: how far β is on its way, from 0 to 1"""
@@ -101,28 +109,23 @@ class ReplayKeeper(Part):
                 values |= {"alpha": config.per_alpha, "beta": beta, "eps": config.per_eps or 0.0}
         for name, value in values.items():
             setattr(buffer, name, value)
-        self._passed_on = buffer, values
+        _PASSED_ON[buffer] = self, values
         if logs := getattr(buffer, "logs", None):
             # Whoever made the logs acted in their own way, so by default no window runs past a logged step.
             for name, value in (values | {"n_steps": config.given["n_steps"] or 1}).items():
                 setattr(logs, name, value)
 
-    def settings_written_on(self, buffer: ReplayBuffer | None) -> dict[str, Any]:
-        """By the agent's names. A buffer that has been put in by hand is given the agent's settings."""
-        configured, values = self._passed_on
-        if buffer is not configured:
-            return {}
+    def settings_written_on(self, buffer: ReplayBuffer | None, config: Config) -> dict[str, Any]:
+        """By the agent's names. A buffer that has been put in by hand brings its class, and is given the rest."""
+        keeper, values = _PASSED_ON.get(buffer, (None, {})) if buffer is not None else (self, {})
+        if keeper is not self:
+            return {} if type(buffer) is config.replay_buffer_class else {"replay_buffer_class": type(buffer)}
         written = {name: now for name, value in values.items() if (now := getattr(buffer, name)) != value}
         if not written:
             return written
         values |= written
         settings = {BUFFER_SETTINGS[name]: value for name, value in written.items()}
         return settings | ({"per_final_beta": written["beta"]} if "beta" in written else {})
-
-    def wait_for_refill(self, buffer: ReplayBuffer, config: Config, step: int) -> None:
-        """Hold back updates, which on a nearly empty buffer would undo what was learned."""
-        if not buffer.size():
-            self.refill_until = step + max(config.learning_starts, config.batch_size)
 
     def require_own_buffer(self, step: int) -> None:
         stamp = self.loaded_stamp

@@ -1,6 +1,7 @@
 """Where a run stands: in its warm-up, in its round of collecting, and in its schedules."""
 
 import math
+from typing import Any
 
 import numpy as np
 from stable_baselines3.common.utils import LinearSchedule
@@ -52,6 +53,12 @@ class WarmUp(Part):
     def note(self, rewards: np.ndarray) -> None:
         self.n_steps += len(rewards)
         self.has_reward = self.has_reward or bool(rewards.any())
+
+    def is_refilling(self, config: Config, buffer: Any) -> bool:
+        """Whether updates must wait for a new or lost buffer to fill. On a few steps they would undo what was learned."""
+        had = math.inf if self.is_needless else self.n_steps // buffer.n_envs * buffer.n_envs
+        enough = min(had, max(config.learning_starts, config.batch_size) + 1, buffer.buffer_size * buffer.n_envs)
+        return buffer.size() * buffer.n_envs < max(enough, 1)
 
     def steps_past(self, config: Config, num_timesteps: int, learning_starts: float) -> float:
         """The env steps since it ended, or a negative number while it lasts."""

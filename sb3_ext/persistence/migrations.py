@@ -22,12 +22,12 @@ _FORMAT_1_PLACES = {
     "_early_actions": ("rollout", "early_actions"),
     "_progress_at_call": ("annealing", "progress_at_call"),
     "_run_id": ("keeper", "run_id"),
-    "_refill_until": ("keeper", "refill_until"),
     "_agent_state": ("follower", "agent_state"),
     "_default_n_episodes": ("episodes", "default_number"),
 }
 _FORMAT_1_LEFTOVERS = (
     "_is_long_run",
+    "_refill_until",
     "_paths_repaid",
     "_updates_at_call",
     "_updates_at_review",
@@ -57,7 +57,7 @@ def migrate(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
     if version == 0:
         _from_stock(attributes)
     if version <= 1:
-        _from_format_1(attributes, saved)
+        _from_format_1(attributes, was_normalized=version == 1 and _shows_normalization(saved))
 
 
 def _from_stock(attributes: dict[str, Any]) -> None:
@@ -70,7 +70,7 @@ def _from_stock(attributes: dict[str, Any]) -> None:
         attributes.pop(name, None)
 
 
-def _from_format_1(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
+def _from_format_1(attributes: dict[str, Any], was_normalized: bool) -> None:
     state: dict[str, Any] = {"settings": _format_1_settings(attributes)}
     for name, (part, key) in _FORMAT_1_PLACES.items():
         if name in attributes:
@@ -89,12 +89,12 @@ def _from_format_1(attributes: dict[str, Any], saved: dict[str, Any]) -> None:
 
     masked = attributes.pop("_use_masking", False) or state.setdefault("collector", {}).get("masks") is not None
     state.setdefault("collector", {})["mask_source"] = "method" if masked else None
-    attributes["trained_with"] = ("masks",) * masked + ("VecNormalize",) * _shows_normalization(saved)
+    attributes["trained_with"] = ("masks",) * masked + ("VecNormalize",) * was_normalized
     attributes[STATE] = state
 
 
 def _shows_normalization(saved: dict[str, Any]) -> bool:
-    """Whether the file's last observation differs from the env's own, which SB3 keeps beside it."""
+    """Whether the file's last observation differs from the env's own, which format 1 keeps beside it."""
     seen, original = saved.get("_last_obs"), saved.get("_last_original_obs")
     return seen is not None and original is not None and seen != original
 

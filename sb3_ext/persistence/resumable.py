@@ -1,9 +1,9 @@
 """What every sb3-ext algorithm adds to SB3's base class: settings that can be changed, safe files, and ``resume``."""
 
 import copy
+import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -18,7 +18,7 @@ from sb3_ext.acceleration import Runner
 from sb3_ext.acting import Collector
 from sb3_ext.acting.single_env import vectorized
 from sb3_ext.arguments import require_zero_based
-from sb3_ext.config import Config
+from sb3_ext.config import CannotApply, Config
 from sb3_ext.diagnostics import Diagnostics
 from sb3_ext.observations import map_parts
 from sb3_ext.parts import Part
@@ -30,6 +30,10 @@ SelfResumable = TypeVar("SelfResumable", bound="ResumableAlgorithm")
 
 # The constructors' arguments that say where and with whom the model runs. All others are settings.
 _NOT_SETTINGS = ("policy", "env", "agent", "device", "verbose", "tensorboard_log", "_init_setup_model")
+# Attributes that SB3's classes have, and that writing would not change anything about ours.
+_WITHOUT_EFFECT = frozenset(
+    {"policy", "n_quantiles", "action_noise", "use_sde", "sde_sample_freq", "gae_lambda", "rollout_buffer_class"}
+)
 
 
 class ResumableAlgorithm(BaseAlgorithm):
@@ -93,7 +97,7 @@ class ResumableAlgorithm(BaseAlgorithm):
         self._given = {name: attributes.get(name) for name in (*self._given, *settings["given"])}
         self._given |= dict.fromkeys(self._given.keys() & set(settings["derived"]))
         # Settings are changed once the model stands. Anything else, such as a subclass's attribute, is needed now.
-        others = (arguments.keys() & attributes.keys()) - self._given.keys() - set(settings["derived"])
+        others = (arguments.keys() & attributes.keys()) - {*self._given, *settings["derived"], *_WITHOUT_EFFECT}
         attributes |= {name: arguments[name] for name in others}
 
     @staticmethod
@@ -103,11 +107,16 @@ class ResumableAlgorithm(BaseAlgorithm):
     # Settings
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
-        if name in self._given:
+        if name not in self._given:
+            super().__setattr__(name, value)
+            return
+        try:
+            self._change({**self._changes_made_elsewhere(), name: value} if self._is_built else {name: value})
+        except CannotApply:
             # A later write may make this one right. If none does, the next use of the config raises.
-            with suppress(ValueError):
-                self._change({**self._changes_made_elsewhere(), name: value} if self._is_built else {name: value})
+            self._given, self._has_unapplied_change = self._given | {name: value}, True
+        if self._has_unapplied_change or not self._is_built:
+            super().__setattr__(name, value)
 
     @property
     def _is_built(self) -> bool:
@@ -129,11 +138,11 @@ class ResumableAlgorithm(BaseAlgorithm):
         self._own_lr_schedule = self.lr_schedule
 
     def _change(self, changes: dict[str, Any]) -> None:
-        self._given = self._given | changes
+        """Make all the changes, or raise and make none."""
         if not self._is_built:
+            self._given = self._given | changes
             return
-        self._has_unapplied_change = True
-        before, config = self._config, self._configure(self._given)
+        before, config = self._config, self._configure(self._given | changes)
         changed = config.differences(before)
         for name in changed:
             self._require_changeable(name, config)
@@ -180,7 +189,8 @@ class ResumableAlgorithm(BaseAlgorithm):
         self._random.global_state = None
         if not self._collector.finds_env_as_left(self.env) or reset_num_timesteps or self._last_obs is None:
             self._last_obs = self._collector.masks = None
-        return self._last_obs is None
+        self._collector.is_fresh = self._last_obs is None
+        return self._collector.is_fresh
 
     def _enter_env(self, use_masking: bool | None, mask_width: int, mask_obstacle: str | None) -> VecEnv:
         """After ``_setup_learn``: see ``Collector.choose_masks``."""
@@ -193,7 +203,10 @@ class ResumableAlgorithm(BaseAlgorithm):
         return self.env
 
     def _note_inputs(self, masks: np.ndarray | None) -> None:
-        normalized = self._vec_normalize_env is not None and self._vec_normalize_env.norm_obs
+        normalizer = self._vec_normalize_env
+        normalized = (
+            "VecNormalize" in self.trained_with if self.env is None else bool(normalizer and normalizer.norm_obs)
+        )
         masked = masks is not None or "masks" in self.trained_with
         self.trained_with = ("masks",) * masked + ("VecNormalize",) * normalized
 
@@ -282,8 +295,10 @@ class ResumableAlgorithm(BaseAlgorithm):
         """
         self._collector.finish_step()
         # A refused change must not cost the model: the settings in force are saved.
-        with suppress(ValueError):
+        try:
             self._config = self.config
+        except ValueError as error:
+            warnings.warn(f"The model is saved without the latest changes to its settings: {error}", stacklevel=2)
         given = self._config.given
         settings = {
             "given": [name for name, value in given.items() if value is not None],
@@ -352,6 +367,9 @@ class ResumableAlgorithm(BaseAlgorithm):
         """They change the model just as writing its attributes would, but all at once."""
         if unknown := arguments.keys() - vars(self).keys():
             raise ValueError(f"{type(self).__name__}.load got an unknown argument, {min(unknown)}")
+        for name in arguments.keys() & _WITHOUT_EFFECT:
+            if arguments[name] != vars(self)[name]:
+                raise ValueError(f"{type(self).__name__}.load cannot set {name}, which is not one of its settings")
         vars(self).update(arguments)
         changes = {name: value for name, value in (custom_objects | arguments).items() if name in self._given}
         if changes := self._changes_made_elsewhere() | changes:

@@ -211,7 +211,12 @@ class ActionValueNetwork(BasePolicy):
     def follower_of(self, online: "ActionValueNetwork") -> Callable[[Tensor], None]:
         """``copy_from`` as tensor code, for the end of each update. Its argument is τ."""
         weights = list(zip(self.parameters(), online.parameters(), strict=True))
-        statistics = list(zip(self.features_extractor.buffers(), online.features_extractor.buffers(), strict=True))
+        # The head and the normalizer change only when every network is calibrated.
+        statistics = [
+            (own, online.get_buffer(name))
+            for name, own in self.named_buffers()
+            if not name.startswith(("head.", "observation_normalizer."))
+        ]
 
         def follow(tau: Tensor) -> None:
             for own, source in weights:

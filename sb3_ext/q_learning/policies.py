@@ -24,7 +24,7 @@ class ActionValuePolicy(BasePolicy):
     """Goes in front of a stock policy class, whose arguments it passes on. For its own see ``ActionValueNetwork``.
 
     :param cvar_alpha: the level of the CVaR that it acts on
-    :param averages_weights: keep a third network, ``averaged_net``, for the agent to average the online one's weights in
+    :param averages_weights: keep a third network, ``averaged_net``, for an average of the online one's weights
     """
 
     network_class: ClassVar[type[ActionValueNetwork]]

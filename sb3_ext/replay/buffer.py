@@ -60,6 +60,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     timeouts = _table("timeouts")
     #: The logs that an agent has learned from, which are kept apart so that its own steps never overwrite them.
     logs: "PrioritizedReplayBuffer | None" = None
+    _asked_device: th.device | None = None
 
     def __init__(
         self,
@@ -130,13 +131,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     @property
     def device(self) -> th.device:
-        return self._device
+        """As in SB3, it is the device that was asked for, even where the CPU stands in for a missing GPU."""
+        return self._asked_device or self._device
 
     @device.setter
     def device(self, device: th.device | str) -> None:
-        device = get_device(device)
-        self._placed &= device == self._device
-        self._device = device
+        self._asked_device, available = device if isinstance(device, th.device) else None, get_device(device)
+        self._placed &= available == self._device
+        self._device = available
 
     @property
     def mode(self) -> str:
@@ -167,10 +169,10 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _require_room(self) -> None:
         if self._expected_size is not None:
-            require_room(self._expected_size, self.sampler.size, self.storage.item_bytes(), self.device)
+            require_room(self._expected_size, self.sampler.size, self.storage.item_bytes(), self._device)
 
     def _place(self) -> None:
-        self.storage.place(self.device, self._expected_size or self.buffer_size * self.n_envs)
+        self.storage.place(self._device, self._expected_size or self.buffer_size * self.n_envs)
         self.sampler.place()
         self._placed = True
 
@@ -204,7 +206,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             "actions": np.asarray(action).reshape(self.n_envs, self.action_dim),
             "rewards": np.asarray(reward).reshape(self.n_envs),
             "dones": np.asarray(done).reshape(self.n_envs),
-            "timeouts": self.handle_timeout_termination and [info.get("TimeLimit.truncated", False) for info in infos],
+            "timeouts": self.handle_timeout_termination and [bool(info.get("TimeLimit.truncated")) for info in infos],
         }
         if next_action_masks is None and any(INFO_KEY in info for info in infos):
             next_action_masks = self._masks_in(infos)
@@ -238,16 +240,23 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if self.size():
             self.storage.cut(envs)
 
-    def annotate(self, action_masks: np.ndarray | None = None, off_policy: np.ndarray | None = None) -> None:
+    def annotate(
+        self,
+        action_masks: np.ndarray | None = None,
+        off_policy: np.ndarray | None = None,
+        next_action_masks: np.ndarray | None = None,
+    ) -> None:
         """Say more about the step that was added last.
 
         :param action_masks: (n_envs, n_actions), true for the actions that were allowed in it. Without this, they are
             the previous step's ``next_action_masks``, or all actions at the start of an episode.
         :param off_policy: (n_envs,), true where its action is not the one that the policy prefers. The n-step windows
             of earlier steps then end before it (Watkins 1989).
+        :param next_action_masks: as in ``add``, for a caller who learns of them later
         """
-        if action_masks is not None:
-            self.storage.annotate("forbidden", np.logical_not(action_masks).reshape(self.n_envs, -1))
+        for name, masks in (("forbidden", action_masks), ("next_forbidden", next_action_masks)):
+            if masks is not None:
+                self.storage.annotate(name, np.logical_not(masks).reshape(self.n_envs, -1))
         if off_policy is not None:
             self.storage.annotate("off_policy", np.reshape(off_policy, self.n_envs))
 
@@ -262,7 +271,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         return map_parts(self._on_device, obs if env is None else HostNormalizer(env).observations(obs))
 
     def _on_device(self, tensor: th.Tensor) -> th.Tensor:
-        return upload(tensor, self.device) if tensor.is_cpu else tensor
+        return upload(tensor, self._device) if tensor.is_cpu else tensor
 
     def layout(self) -> tuple:
         """Put the data in its place. The result changes with the sampler's tensors, calling for a new capture."""
@@ -300,7 +309,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         shape = (sampler.priorities.n_uniforms, batch_size)
         uniforms = upload(th.from_numpy((rng or np.random).random(shape).astype(np.float32)), self.storage.device)
         batch = sampler.draw(uniforms, self.n_steps, None if env is None else HostNormalizer(env))
-        if self.device == HOST:
+        if self._device == HOST:
             return batch
         return batch.mapped(self._on_device)
 

@@ -128,6 +128,36 @@ def test_unannounced_resets_and_turns_between_learn_and_a_loop_join_no_episodes(
     assert_only_true_counter_windows(model.learn(12, reset_num_timesteps=False).replay_buffer)
 
 
+def test_masks_given_only_to_act_reach_the_step_before():
+    model, env = small(FromSpaces(RainbowDQN), Forbidding(), n_steps=1), Forbidding()
+    obs = env.reset()[0]
+    for _ in range(6):
+        action = model.act(obs, env.action_masks())
+        model.observe(obs, action, 1.0, obs := env.step(action)[0], False, False)
+    model.act(obs, env.action_masks())
+    batch = model.replay_buffer.sample(50)
+    np.testing.assert_array_equal(batch.next_action_masks, np.arange(3) != batch.next_observations[:, 1:].numpy() % 3)
+    assert model.trained_with == ("masks",)
+
+
+def test_a_loop_that_acts_ahead_keeps_its_windows():
+    model = small(FromSpaces(RainbowDQN), Counter(), gamma=1, n_steps=3, cut_windows=False)
+    action = model.act([1, 0])
+    for step in range(6):
+        action, taken = model.act([1, step + 1]), action
+        model.observe([1, step], taken, 1.0, [1, step + 1], False, False)
+    assert model.replay_buffer.sample(50).rewards.max() == 3
+
+
+def test_a_learning_rate_that_has_run_out_is_not_used_in_silence():
+    model = small(RainbowDQN, Counter(), learning_rate=lambda left: left / 100).learn(40)
+    with pytest.raises(ValueError, match="learning_rate has fallen to 0"):
+        model.act([1, 0])
+    model.learning_rate, before = 1e-3, weights(model)
+    drive(model, Counter(), 8)
+    assert has_changed(model, before)
+
+
 GOOD = {"obs": [1, 0], "action": 3, "reward": 1.0, "next_obs": [1, 1], "terminated": False, "truncated": False}
 
 
