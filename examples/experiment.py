@@ -12,10 +12,10 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike
 from stable_baselines3.common.callbacks import BaseCallback
 
-from sb3_ext import RainbowDQN
+from sb3_ext import AS_PUBLISHED, RainbowDQN
 
 #: Every part off, and every setting stated, so that no example depends on the agents' defaults.
-PLAIN_DQN: dict[str, Any] = {
+PLAIN_DQN: dict[str, Any] = AS_PUBLISHED | {
     "head": "scalar",
     "double_q": False,
     "dueling": False,

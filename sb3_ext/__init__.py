@@ -8,10 +8,11 @@ if TYPE_CHECKING:
     from sb3_ext.evaluation import QRTD
     from sb3_ext.export import export_onnx
     from sb3_ext.policy_gradient import REINFORCE, GaussianPolicy, LinearSoftmaxPolicy, SoftmaxPolicy
-    from sb3_ext.q_learning import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+    from sb3_ext.q_learning import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
     from sb3_ext.replay import PrioritizedReplayBuffer, Transitions
 
 __all__ = [
+    "AS_PUBLISHED",
     "QRTD",
     "REINFORCE",
     "DoubleDuelingPERDQN",

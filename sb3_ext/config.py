@@ -67,11 +67,13 @@ class Settler:
         return self.given.get(name) is not None
 
     def take(self, name: str, default: Any = None, *, unless: str | bool = False, change: Change = "rebuild") -> Any:
-        """:param unless: why the setting cannot apply, if it cannot. It is then None, and giving it is an error."""
+        """:param unless: why the setting cannot apply, if so. It is then None, and giving any but False is an error."""
         value = self.given.setdefault(name, None)
-        if unless and value is not None:
+        if unless and value is not None and value is not False:
             raise CannotApply(f"{name} ({value!r}) cannot apply {unless}; leave it unset")
-        if value is None and not unless:
+        if unless:
+            value = None
+        elif value is None:
             value = self.defaults.get(name) if default is None else default
         self.values[name], self._changes[name] = value, change
         return value

@@ -53,7 +53,7 @@ CHANGES = {
     "kappa": (0.1, QUANTILE),
     "cvar_alpha": (0.2, QUANTILE),
     "match_mean": (False, QUANTILE),
-    "noisy_targets": (True, {}),
+    "noiseless_targets": (False, {}),
     "cut_windows": (False, {}),
     "exploration_half_life": (1, {}),
     "exploration_hold": (1, {}),

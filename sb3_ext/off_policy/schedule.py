@@ -55,7 +55,7 @@ class WarmUp(Part):
         self.has_reward = self.has_reward or bool(rewards.any())
 
     def is_refilling(self, config: Config, buffer: Any) -> bool:
-        """Whether updates must wait for a new or lost buffer to fill. On a few steps they would undo what was learned."""
+        """Whether updates must wait for a new buffer to fill. On a few steps they would undo what was learned."""
         had = math.inf if self.is_needless else self.n_steps // buffer.n_envs * buffer.n_envs
         enough = min(had, max(config.learning_starts, config.batch_size) + 1, buffer.buffer_size * buffer.n_envs)
         return buffer.size() * buffer.n_envs < max(enough, 1)

@@ -67,7 +67,7 @@ def _settle_network(settle: Settler) -> None:
 def _settle_targets(settle: Settler) -> None:
     values = settle.values
     settle.choice("double_q")
-    settle.choice("noisy_targets", unless=not values["noisy"] and "with noisy=False")
+    settle.choice("noiseless_targets", unless=not values["noisy"] and "with noisy=False")
     settle.number("mask_margin", 0)
     settle.number("cql_alpha", 0)
     is_ours = issubclass(values["replay_buffer_class"], PrioritizedReplayBuffer)
@@ -147,7 +147,7 @@ def q_learning_objective(config: Config, networks: Any, batch_size: int) -> Obje
         cvar_alpha=config.cvar_alpha,
         rule=rule(**_pick(config.values, rule.arguments)),
         n_steps=config.n_steps,
-        noisy_targets=bool(config.noisy_targets),
+        noiseless_targets=bool(config.noiseless_targets),
         mask_margin=config.mask_margin,
         cql_alpha=config.cql_alpha,
     )

@@ -164,13 +164,13 @@ class QLearning(ReplayAlgorithm):
 
     def _on_step(self) -> None:
         super()._on_step()
+        if self._warm_up.has_reward and self._steps_past_warm_up(self._config.learning_starts) > 0:
+            self._explorer.n_steps += self.n_envs
         self._update_exploration_rate()
 
     def _store(self, buffer: ReplayBuffer, step: Step) -> None:
         super()._store(buffer, step)
         self._explorer.end_episodes(step.dones)
-        if self._warm_up.has_reward and self._steps_past_warm_up(self._config.learning_starts) > 0:
-            self._explorer.n_steps += self.n_envs
 
     def _update_exploration_rate(self) -> None:
         schedule = self._config.exploration_schedule

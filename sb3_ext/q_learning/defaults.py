@@ -6,6 +6,18 @@ from gymnasium import spaces
 
 from sb3_ext.nn.encoders import has_large_images
 
+#: Switches off all that the defaults add to the papers' agents: ``RainbowDQN("MlpPolicy", env, **AS_PUBLISHED)``.
+AS_PUBLISHED: dict[str, Any] = {
+    "normalize_observations": False,
+    "normalize_returns": False,
+    "layer_norm": False,
+    "weight_averaging": 0,
+    "cut_windows": False,
+    "exploration_hold": 1,
+    "noiseless_targets": False,
+    "match_mean": False,
+    "mask_margin": 0,
+}
 #: For everything but Atari-sized images. benchmarks/suite measures it.
 RECIPE: dict[str, Any] = {
     "learning_rate": 1e-3,
@@ -27,7 +39,7 @@ RECIPE: dict[str, Any] = {
     "exploration_half_life": 1000,
     "exploration_hold": 100,
     "noisy_std": 0.1,
-    "noisy_targets": False,
+    "noiseless_targets": True,
     "normalize_observations": True,
     "normalize_returns": True,
     "layer_norm": True,
@@ -38,29 +50,26 @@ RECIPE: dict[str, Any] = {
     "n_quantiles": 16,
 }
 #: For large images, where the papers' agents are known to work.
-ATARI: dict[str, Any] = RECIPE | {
-    "learning_rate": 1e-4,
-    "learning_starts": 5000,
-    "batch_size": 32,
-    "steps_per_update": 4,
-    "buffer_size": 1_000_000,
-    "cut_windows": False,
-    "weight_averaging": 0,
-    "target_update_interval": 2000,
-    "per_alpha": 0.6,
-    "per_beta": 0.4,
-    "per_eps": 1e-6,
-    "exploration_half_life": 10_000,
-    "exploration_hold": 1,
-    "noisy_std": 0.5,
-    "noisy_targets": True,
-    "normalize_observations": False,
-    "normalize_returns": False,
-    "layer_norm": False,
-    "match_mean": False,
-    "net_arch": None,
-    "n_quantiles": None,
-}
+ATARI: dict[str, Any] = (
+    RECIPE
+    | AS_PUBLISHED
+    | {
+        "learning_rate": 1e-4,
+        "learning_starts": 5000,
+        "batch_size": 32,
+        "steps_per_update": 4,
+        "buffer_size": 1_000_000,
+        "target_update_interval": 2000,
+        "per_alpha": 0.6,
+        "per_beta": 0.4,
+        "per_eps": 1e-6,
+        "exploration_half_life": 10_000,
+        "noisy_std": 0.5,
+        "mask_margin": RECIPE["mask_margin"],
+        "net_arch": None,
+        "n_quantiles": None,
+    }
+)
 
 
 def defaults_for(space: spaces.Space, noisy: bool, papers: dict[str, Any]) -> dict[str, Any]:

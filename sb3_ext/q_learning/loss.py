@@ -30,8 +30,7 @@ class QLearningLoss:
     cvar_alpha: float = 1.0
     rule: TargetRule = field(default_factory=Greedy)
     n_steps: int = 1
-    #: Whether the noisy layers are on in the target too, as in the papers.
-    noisy_targets: bool = True
+    noiseless_targets: bool = False
     #: How far forbidden actions are kept below the best allowed one, in the head's units; 0 leaves them be.
     mask_margin: float = 0.0
     #: The weight of the conservative term on logged samples.
@@ -59,7 +58,7 @@ class QLearningLoss:
         head, rewards = self.online.head, batch.rewards
         if head.has_units:
             rewards = rewards.clamp(-self.n_steps * head.reward_limit, self.n_steps * head.reward_limit)
-        next_noise, target_noise = (noise, target_noise) if self.noisy_targets else (None, None)
+        next_noise, target_noise = (None, None) if self.noiseless_targets else (noise, target_noise)
 
         def first_scores() -> Tensor:
             return masked(self.target.scores(batch.observations, target_noise), batch.action_masks)

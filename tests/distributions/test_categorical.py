@@ -4,7 +4,7 @@ import pytest
 import torch as th
 from torch import tensor
 
-from sb3_ext.distributions.categorical import central_range, cross_entropy, project, sum_in_any_order
+from sb3_ext.distributions.categorical import cross_entropy, project, sum_in_any_order
 
 ATOMS = tensor([-1.0, 0, 1])
 
@@ -81,8 +81,3 @@ def test_the_error_is_the_kl_divergence():
     loss, error = cross_entropy(tensor([[0.0, 0], [0, 0]]), tensor([[0.5, 0.5], [1, 0]]))
     assert loss.tolist() == pytest.approx([math.log(2)] * 2)
     assert error.tolist() == pytest.approx([0, math.log(2)], abs=1e-7)
-
-
-def test_central_range_drops_each_samples_tails():
-    values = tensor([[-9.0, 0, 1, 9], [-8, 2, 3, 8]])
-    assert central_range(values, tensor([[0.01, 0.48, 0.5, 0.01]] * 2), 0.05) == (0, 3)

@@ -8,7 +8,8 @@ from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
-from sb3_ext import DoubleDuelingPERDQN, PrioritizedReplayBuffer, RainbowDQN
+from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedReplayBuffer, RainbowDQN
+from sb3_ext.off_policy.schedule import PerCallSchedule
 from tests.agents import At, assert_same_weights, every_agent, small
 from tests.envs import Counter, Noise, assert_only_true_counter_windows
 
@@ -214,7 +215,7 @@ def test_our_buffer_notices_the_resets_that_a_stock_agent_does_not_mark(optimize
     assert_only_true_counter_windows(model.learn(24).learn(16).learn(40).replay_buffer)
 
 
-def test_the_default_learning_rate_falls_anew_in_each_call_and_a_users_follows_sb3():
+def test_a_per_call_learning_rate_falls_anew_in_each_call_and_any_other_follows_sb3():
     def first_and_last_of_a_further_call(**kwargs):
         rates = []
         model = small(RainbowDQN, **kwargs).learn(120)
@@ -223,22 +224,24 @@ def test_the_default_learning_rate_falls_anew_in_each_call_and_a_users_follows_s
         )
         return rates[4], model.policy.optimizer.param_groups[0]["lr"]
 
-    assert first_and_last_of_a_further_call() == pytest.approx((1.8e-3, 2e-5), rel=0.01)
+    assert first_and_last_of_a_further_call(learning_rate=PerCallSchedule(2e-3, 2e-5)) == pytest.approx(
+        (1.8e-3, 2e-5), rel=0.01
+    )
     assert first_and_last_of_a_further_call(learning_rate=lambda left: 1e-3 * left) == pytest.approx((2.25e-4, 0))
 
 
 def test_a_budget_that_ends_before_the_default_learning_starts_is_pointed_out():
-    with pytest.warns(UserWarning, match="learning_starts is 1000"):
+    with pytest.warns(UserWarning, match="learning_starts is 500"):
         RainbowDQN("MlpPolicy", "CartPole-v1").learn(10)
 
 
 def test_an_exploration_fraction_of_zero_gives_the_final_rate_at_once():
-    assert small(DoubleDuelingPERDQN, exploration_fraction=0).learn(100, At(1)).exploration_rate == 0.02
+    assert small(DoubleDuelingPERDQN, exploration_fraction=0).learn(100, At(1)).exploration_rate == 0.01
 
 
 def test_acting_follows_a_new_env_whose_observations_have_another_dtype():
     space = spaces.Box(0, 9, (3,), np.int32)
-    model = small(DoubleDuelingPERDQN, Noise(space), exploration_initial_eps=0, exploration_final_eps=0).learn(40)
+    model = small(DoubleDuelingPERDQN, Noise(space), exploration_initial_eps=0, **AS_PUBLISHED).learn(40)
     model.set_env(VecNormalize(DummyVecEnv([lambda: Noise(space)])))
     model.gradient_steps = 0
 

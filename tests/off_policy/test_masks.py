@@ -53,9 +53,7 @@ def test_masks_that_cannot_be_honoured_are_refused():
         small(RainbowDQN, Forbidding(), replay_buffer_class=ReplayBuffer).learn(10)
     with pytest.raises(ValueError, match="action_masks"):
         small(RainbowDQN).learn(10, use_masking=True)
-    with pytest.raises(ValueError, match=r"munchausen.*action masks"):
-        small(RainbowDQN, Forbidding(), munchausen=True).learn(10)
-    for masks, message in (([0, 0], "forbids every action"), ([1, 1, 1], "shape")):
+    for masks, message in (([0, 0], "forbids every action"), ([1, 1, 1], "shape"), ([0, -np.inf], "true or 1")):
         with pytest.raises(ValueError, match=message):
             small(RainbowDQN).predict(np.zeros(4), action_masks=np.array(masks))
 

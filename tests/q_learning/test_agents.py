@@ -8,7 +8,7 @@ from stable_baselines3.common.env_util import make_atari_env, make_vec_env
 from stable_baselines3.common.vec_env import VecFrameStack
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 from sb3_ext.nn import DataEfficientCNN, GridCNN
 from sb3_ext.q_learning.heads import HEADS
 from tests.agents import AGENTS, assert_same_weights, every_agent, has_changed, small, weights
@@ -146,7 +146,8 @@ def test_the_logger_gets_sb3s_keys_and_ours():
 
 
 def test_priorities_are_the_td_errors():
-    model = small(DoubleDuelingPERDQN, Counter(length=1000), double_q=False, learning_rate=0, per_alpha=0.5, gamma=0.9)
+    settings = {"double_q": False, "learning_rate": 0, "per_alpha": 0.5, "per_eps": 0, "gamma": 0.9, "n_steps": 1}
+    model = small(DoubleDuelingPERDQN, Counter(length=1000), **settings, **AS_PUBLISHED)
     model.learn(24).train(gradient_steps=100, batch_size=32)
     q = model.q_values(np.array([[1, step] for step in range(25)]))
     errors = 1 + 0.9 * q[1:].max(axis=1) - q[np.arange(24), model.replay_buffer.actions[:24, 0, 0]]

@@ -1,30 +1,110 @@
+"""The defaults depend on neither the budget nor each other."""
+
+import inspect
+
+import gymnasium as gym
+import numpy as np
 import pytest
-from stable_baselines3.common.buffers import ReplayBuffer
+from gymnasium import spaces
 from stable_baselines3.dqn.policies import DQNPolicy
 
-from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, PrioritizedReplayBuffer, RainbowDQN
-from tests.agents import At, every_agent
+from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from tests.agents import At, assert_same_weights, every_agent, small
+from tests.envs import Counter, Noise, image_space
+from tests.off_policy.test_own_loop import drive
 
 
 def cartpole(agent=DoubleDuelingPERDQN, policy="MlpPolicy", **kwargs):
     return agent(policy, "CartPole-v1", seed=0, device="cpu", **kwargs)
 
 
-@pytest.mark.parametrize(("budget", "capacity"), [(50_000, 20_000), (10**6, 200_000), (10**8, 10**6)])
-def test_the_default_capacity_is_a_fifth_of_the_run_within_bounds(budget, capacity, tmp_path):
-    model = cartpole(accelerate="never").learn(budget, At(3))
-    assert (model.buffer_size, model.replay_buffer.buffer_size, model.replay_buffer.size()) == (capacity, capacity, 3)
+@every_agent
+def test_one_call_many_calls_and_a_users_loop_give_the_same_weights(agent):
+    whole, pieces = cartpole(agent, accelerate="never").learn(600), cartpole(agent, accelerate="never")
+    for _ in range(6):
+        pieces.learn(100, reset_num_timesteps=False)
+    env = gym.make("CartPole-v1")
+    looped = agent.from_spaces("MlpPolicy", env.observation_space, env.action_space, seed=0, accelerate="never")
+    drive(looped, env, 600)
+    assert whole._n_updates > 0
+    assert_same_weights(pieces, whole)
+    assert_same_weights(looped, whole)
+
+
+@pytest.mark.filterwarnings("ignore:learn.100. will make no update")
+def test_calls_that_reset_the_step_count_warm_up_and_explore_as_one_call_does():
+    whole, pieces = cartpole().learn(700), cartpole()
+    for _ in range(7):
+        pieces.learn(100)
+    assert (pieces._n_updates, pieces.exploration_rate) == (whole._n_updates, whole.exploration_rate)
+
+
+def test_the_default_warm_up_lasts_until_there_is_a_reward():
+    env = Counter()
+    env.reward = 0.0
+    model = DoubleDuelingPERDQN("MlpPolicy", env, seed=0).learn(800)
+    assert (model._n_updates, model.exploration_rate) == (0, 1)
+    env.reward = 1.0
+    assert model.learn(20)._n_updates > 0
+
+
+def test_a_model_loaded_without_its_buffer_fills_a_new_one_before_it_changes(tmp_path):
+    model = cartpole().learn(600)
     model.save(tmp_path / "model")
-    assert DoubleDuelingPERDQN.load(tmp_path / "model").replay_buffer.buffer_size == capacity
+    loaded = DoubleDuelingPERDQN.load(tmp_path / "model", model.env, "cpu")
+    assert_same_weights(loaded.learn(400, reset_num_timesteps=False), model)
+    assert loaded.learn(200)._n_updates > model._n_updates
 
 
-def test_rainbows_least_capacity_is_larger():
-    assert cartpole(RainbowDQN).learn(50_000, At(3)).replay_buffer.buffer_size == 50_000
+def plain(config):
+    return {name: repr(value) for name, value in config.values.items()}
 
 
-def test_quantiles_start_with_a_larger_learning_rate_on_numbered_states():
-    rates = [PrioritizedQRDQN("MlpPolicy", env).lr_schedule(1.0) for env in ("FrozenLake-v1", "CartPole-v1")]
-    assert rates == pytest.approx([6e-3, 2e-3])
+@every_agent
+def test_giving_a_default_its_own_value_changes_nothing(agent):
+    default = cartpole(agent)
+    # SB3 configs leave out gradient_steps=1, which is also the default here for one env.
+    for name in inspect.signature(agent.__init__).parameters.keys() & default.config.values.keys() - {"seed"}:
+        assert plain(cartpole(agent, **{name: getattr(default, name)}).config) == plain(default.config), name
+    same = cartpole(agent, policy_kwargs={"net_arch": default.policy.net_arch})
+    assert_same_weights(same, default)
+
+
+@every_agent
+@pytest.mark.parametrize("name", ["batch_size", "learning_rate", "n_steps", "exploration_final_eps", "gamma"])
+def test_one_argument_moves_no_other(agent, name):
+    default = cartpole(agent)
+    changed = cartpole(agent, **{name: type(value := getattr(default, name))(value / 2)})
+    assert set(changed.config.differences(default.config)) - {"exploration_schedule"} == {name}
+    assert changed.policy.optimizer.defaults["eps"] == default.policy.optimizer.defaults["eps"]
+
+
+def test_a_schedule_written_for_sb3_explores_as_sb3_does():
+    model = cartpole(exploration_fraction=0.5, exploration_final_eps=0.1, learning_starts=1000).learn(200, At(50))
+    assert (model.exploration_rate, model.exploration_hold) == (pytest.approx(0.55), 1)
+    with pytest.raises(ValueError, match=r"exploration_half_life .* cannot apply"):
+        cartpole(exploration_fraction=0.5, exploration_half_life=10)
+
+
+def test_a_part_of_an_exploration_schedule_never_adds_exploration():
+    assert cartpole(exploration_initial_eps=0).exploration_final_eps == 0
+
+
+@pytest.mark.parametrize(
+    ("policy", "space"),
+    [
+        ("MlpPolicy", spaces.Box(0, 1, (3, 3, 2))),
+        ("CnnPolicy", image_space(7, 7, 3)),
+        ("MlpPolicy", spaces.Discrete(9)),
+    ],
+)
+def test_grids_boards_and_numbered_states_get_the_one_recipe(policy, space):
+    assert plain(RainbowDQN(policy, Noise(space), seed=0).config) == plain(cartpole(RainbowDQN).config)
+
+
+def test_large_images_get_the_papers_agent():
+    model = RainbowDQN("CnnPolicy", Noise(image_space(4, 84, 84)))
+    assert {name for name, value in AS_PUBLISHED.items() if (getattr(model, name) or 0) != value} == {"mask_margin"}
 
 
 def test_a_model_that_only_acts_allocates_no_replay():
@@ -34,48 +114,19 @@ def test_a_model_that_only_acts_allocates_no_replay():
     assert model.replay_buffer.rewards.shape == (10**6, 1)
 
 
-def test_a_given_capacity_stays_and_so_does_a_buffer_in_use():
-    assert cartpole(buffer_size=20_000).learn(10**6, At(3)).replay_buffer.buffer_size == 20_000
-    model = cartpole().learn(5000, At(3)).learn(10**6, At(6), reset_num_timesteps=False)
-    assert (model.replay_buffer.buffer_size, model.replay_buffer.size()) == (20_000, 6)
-
-
-def test_sb3s_buffers_get_sb3s_capacity():
-    assert cartpole(replay_buffer_class=ReplayBuffer).replay_buffer.buffer_size == 10**6
-
-
-@every_agent
-def test_an_exploration_schedule_written_for_sb3_starts_at_1(agent):
-    assert cartpole(agent).exploration_initial_eps < 1
-    assert cartpole(agent, exploration_fraction=0.1, exploration_final_eps=0.05).exploration_initial_eps == 1
-
-
 def test_a_users_policy_class_chooses_its_own_network():
     class Narrow(DQNPolicy):
         def __init__(self, *args, **kwargs):
             super().__init__(*args, net_arch=[7], **kwargs)
 
     assert cartpole(policy=Narrow).q_net.net_arch == [7]
-    assert cartpole().q_net.net_arch == [128, 128]
 
 
-def test_the_default_network_has_32_quantiles_and_a_given_one_sb3_contribs_200():
-    assert cartpole(PrioritizedQRDQN, policy_kwargs={"net_arch": [8]}).n_quantiles == 200
-    for model in (cartpole(PrioritizedQRDQN), cartpole(RainbowDQN, head="quantile")):
-        assert model.return_distribution(model.env.reset())[0].shape == (1, 2, 32)
-
-
-def test_a_buffer_put_in_by_hand_keeps_its_capacity():
-    model = cartpole(accelerate="never")
-    model.replay_buffer = PrioritizedReplayBuffer(500_000, model.observation_space, model.action_space, "cpu")
-    assert model.learn(200_000, At(3)).replay_buffer.buffer_size == 500_000
-
-
-def test_a_part_of_an_exploration_schedule_never_adds_exploration():
-    assert cartpole(exploration_initial_eps=0).exploration_final_eps == 0
-    assert cartpole(exploration_final_eps=0).exploration_fraction == 0.1
-
-
-@pytest.mark.parametrize("agent", [RainbowDQN, PrioritizedQRDQN])
-def test_numbered_states_get_one_step_targets(agent):
-    assert (cartpole(agent).n_steps, agent("MlpPolicy", "FrozenLake-v1", device="cpu").n_steps) == (3, 1)
+def test_the_answers_come_from_the_running_mean_of_the_weights():
+    model, history = small(PrioritizedQRDQN, weight_averaging=2, normalize_returns=False).learn(200), []
+    expected = model.policy.averaged_net.parameters_to_vector()
+    for _ in range(3):
+        model.train(1, 8)
+        history.append(model.quantile_net.parameters_to_vector())
+        expected = (expected + history[-1]) / 2
+    np.testing.assert_allclose(model.policy.acting_network.parameters_to_vector(), expected, atol=1e-6)

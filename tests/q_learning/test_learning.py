@@ -4,14 +4,16 @@ import warnings
 
 import numpy as np
 import pytest
+import torch as th
 
 from sb3_ext import DoubleDuelingPERDQN, RainbowDQN
-from sb3_ext.q_learning.heads.categorical import moved_support
-from tests.agents import At, every_agent, small
+from sb3_ext.distributions.reward_statistics import RewardStatistics
+from sb3_ext.q_learning.heads.categorical import fitted_support
+from tests.agents import every_agent, small
 from tests.envs import Fork, Ring
 
 
-def relative_error(agent, env, budget=12_000, **kwargs):
+def relative_error(agent, env, budget=6_000, **kwargs):
     # "always" spares the tests' time: they share one compiled update for each agent.
     model = agent("MlpPolicy", env, gamma=0.9, seed=0, accelerate="always", device="cpu", **kwargs).learn(budget)
     truth = env.true_q(0.9)
@@ -42,8 +44,7 @@ def test_the_support_finds_rewards_of_any_size_and_sign(env):
 
 @pytest.mark.parametrize("scale", [0.01, -100])
 def test_the_support_finds_rewards_that_first_appear_late(scale):
-    # By then the default ε is too small to try every action of the new states often.
-    assert relative_error(RainbowDQN, Fork(scale, silent_steps=8000), 14_000, exploration_final_eps=0.5) < 0.03
+    assert relative_error(RainbowDQN, Fork(scale, silent_steps=2000), 7_000, learning_starts=500) < 0.03
 
 
 @pytest.mark.parametrize("target", [{"tau": 0.02, "target_update_interval": 1}, {"target_update_interval": 4}], ids=str)
@@ -52,21 +53,18 @@ def test_the_support_is_stable_when_the_target_network_follows_closely(target):
 
 
 @pytest.mark.parametrize(
-    ("seen", "support"), [((1, 9), (0, 10)), ((2, 18), (0, 22)), ((-6, 2), (-8, 10)), ((4, 6), (3.5, 6.5))]
+    ("returns", "support"), [((1, 9), (0, 10)), ((0, 20), (-3, 23)), ((-6, 4), (-7.5, 5.5)), ((4, 6), (3.7, 6.3))]
 )
-def test_the_support_stays_grows_or_shrinks(seen, support):
-    assert moved_support((0, 10), seen) == support
+def test_the_support_stays_grows_or_shrinks(returns, support):
+    assert fitted_support((0, 10), *returns) == pytest.approx(support)
 
 
-def test_moving_the_support_keeps_the_greedy_action_and_the_target_networks_atoms():
-    model = small(RainbowDQN).learn(100, At(90))
-    obs = np.random.default_rng(0).normal(size=(50, 4))
-    before, target_atoms = model.q_values(obs), model.q_net_target.head.atoms.clone()
-    model.q_net.head.seen[1] = 500
-    model.q_net.head.review()
-    assert model.q_net.head.support[1] > 500
-    np.testing.assert_array_equal(model.q_values(obs).argmax(axis=1), before.argmax(axis=1))
-    np.testing.assert_array_equal(model.q_net_target.head.atoms, target_atoms)
+def test_moving_the_support_keeps_the_values():
+    model = small(RainbowDQN, Fork(), gamma=0.9, learning_rate=0.01, train_freq=1).learn(400)
+    before, (low, high) = model.q_values(np.arange(4)), model.q_net.head.support
+    model.policy.acting_network.calibrate(RewardStatistics(10, 1, low, 2 * high), th.zeros(1))
+    assert model.policy.acting_network.head.support[1] > 2 * high
+    np.testing.assert_allclose(model.q_values(np.arange(4)), before, atol=0.03 * high)
 
 
 def test_bounds_that_keep_cutting_off_the_targets_are_reported_and_wide_ones_are_not():

@@ -5,11 +5,11 @@ from sb3_contrib import QRDQN
 from stable_baselines3 import DQN
 from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 
-from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 from tests.agents import assert_same_weights, has_changed, weights
 from tests.envs import Noise, image_space
 
-OFF = {"double_q": False, "dueling": False, "noisy": False, "per_mode": "uniform"}
+OFF = {"double_q": False, "dueling": False, "noisy": False, "per_mode": "uniform", **AS_PUBLISHED}
 SHARED = {
     "learning_rate": 1e-3,
     "batch_size": 16,
@@ -43,6 +43,9 @@ def train_alike(stock, ours):
 @pytest.mark.parametrize(("n_steps", "buffer"), [(1, ReplayBuffer), (3, NStepReplayBuffer)])
 def test_with_every_switch_off_an_update_is_the_stock_one(stock, ours, extra, n_steps, buffer):
     shared = SHARED | {"n_steps": n_steps, "max_grad_norm": 0.5, "policy_kwargs": {"net_arch": [32, 32]}}
+    if stock is QRDQN:
+        adam = {"optimizer_class": th.optim.Adam, "optimizer_kwargs": {"eps": 1e-4}}
+        shared["policy_kwargs"] |= {"n_quantiles": 20, **adam}
     model = ours("MlpPolicy", "CartPole-v1", replay_buffer_class=buffer, **OFF, **extra, **shared)
     train_alike(stock("MlpPolicy", "CartPole-v1", **shared), model)
 
@@ -60,7 +63,7 @@ def test_a_compiled_update_on_images_is_the_stock_one_too(stock, ours, extra):
 
 
 def test_our_buffer_gives_the_stock_update_on_the_same_transition():
-    shared = SHARED | {"buffer_size": 1, "gamma": 0.7, "policy_kwargs": {"net_arch": [32]}}
+    shared = SHARED | {"buffer_size": 1, "gamma": 0.7, "n_steps": 1, "policy_kwargs": {"net_arch": [32]}}
     stock = DQN("MlpPolicy", "CartPole-v1", **shared).learn(4)
     ours = DoubleDuelingPERDQN("MlpPolicy", "CartPole-v1", td_loss="huber", **OFF, **shared).learn(4)
     for model in (stock, ours):

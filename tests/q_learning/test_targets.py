@@ -11,7 +11,7 @@ from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.off_policy.update import weighted_mean
 from sb3_ext.q_learning.loss import QLearningLoss
 from sb3_ext.q_learning.networks import ActionValueNetwork
-from sb3_ext.q_learning.target_rules import Munchausen
+from sb3_ext.q_learning.target_rules import Munchausen, NextState
 
 
 def constant_network(biases, n_actions, **switches):
@@ -25,7 +25,7 @@ def error_of(online, target, double_q, masks=None, **settings):
     """For r = 1, γ = 0.5 and action 0."""
     zero = th.zeros(1, 1)
     batch = SimpleNamespace(observations=zero, actions=zero, next_observations=zero, rewards=zero + 1)
-    batch.next_action_masks = masks
+    batch.action_masks, batch.next_action_masks = None, masks
     networks = (constant_network(values, len(values)) for values in (online, target))
     return QLearningLoss(*networks, double_q, {"td_loss": "mse"}, **settings)(batch, zero + 0.5, {})
 
@@ -67,6 +67,12 @@ def test_the_munchausen_target_of_worked_values(clip, bonus):
     assert error.item() == pytest.approx(1 + bonus + 0.5 * (2 + 0.75 * GAP + 0.5 * ENTROPY))
 
 
+def test_munchausens_soft_policy_leaves_out_forbidden_actions():
+    rule = Munchausen(munchausen_alpha=0, munchausen_tau=0.5)
+    _, error, _ = error_of([0, 0, 0], [2, 9, 2 + GAP], False, tensor([[True, False, True]]), rule=rule)
+    assert error.item() == pytest.approx(1 + 0.5 * (2 + 0.75 * GAP + 0.5 * ENTROPY))
+
+
 def test_with_double_q_the_online_network_gives_munchausens_soft_policy():
     _, error, _ = error_of([0, GAP], [8, 4], True, rule=Munchausen(munchausen_alpha=0, munchausen_tau=0.5))
     assert error.item() == pytest.approx(1 + 0.5 * (0.25 * 8 + 0.75 * 4 + 0.5 * ENTROPY))
@@ -74,7 +80,7 @@ def test_with_double_q_the_online_network_gives_munchausens_soft_policy():
 
 def test_munchausen_averages_quantiles_and_mixes_probabilities():
     def soft_value(returns):
-        following = SimpleNamespace(scores=tensor([[0, GAP]]), returns=lambda: returns)
+        following = NextState(tensor([[0, GAP]]), 1.0, SimpleNamespace(distribution=lambda _: returns), None)
         return Munchausen(munchausen_tau=0.5).next_return(following)
 
     quantiles = soft_value(Distribution(tensor([[[0.0, 4], [8, 8]]])))
