@@ -18,6 +18,8 @@ nav:
       - QRTD: qrtd.md
   - Guides:
       - Coming from SB3: from-sb3.md
+      - Your own loop: own-loop.md
+      - When it does not learn: not-learning.md
       - Saving and resuming: saving.md
       - ONNX: onnx.md
       - Replay: replay.md
@@ -31,6 +33,7 @@ nav:
   - Reference:
       - API: api.md
       - Architecture: architecture.md
+      - Adding a head or a rule: extending.md
 
 hooks: [docs/hooks.py]
 exclude_docs: |

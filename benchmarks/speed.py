@@ -24,7 +24,7 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecFrameStack
 
-from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 from sb3_ext.atari import make_atari_vec_env
 
 SHARED = {"learning_starts": 100, "buffer_size": 100_000, "target_update_interval": 1000, "learning_rate": 1e-4}
@@ -45,7 +45,7 @@ class Case(NamedTuple):
 
 
 EAGER, BFLOAT16 = (("accelerate", "never"),), (("mixed_precision", True),)
-PLAIN = (("double_q", False), ("dueling", False), ("per_mode", "uniform"))
+PLAIN = (("double_q", False), ("dueling", False), ("per_mode", "uniform"), ("n_steps", 1))
 PAIRS = {"per_dqn": (DoubleDuelingPERDQN, DQN), "rainbow": (RainbowDQN, DQN), "per_qrdqn": (PrioritizedQRDQN, QRDQN)}
 CASES = {
     "cartpole-per_dqn": Case(*PAIRS["per_dqn"], "CartPole", SMALL, 2000),
@@ -75,7 +75,7 @@ def build(case: Case, ours: bool) -> Any:
         # The stock classes' own defaults, which are not ours.
         quantiles = {"n_quantiles": 200} if case.stock is QRDQN else {}
         settings["policy_kwargs"] = {"net_arch": [64, 64], **quantiles, **settings.get("policy_kwargs", {})}
-    own = {"accelerate": "always", **dict(case.own_settings)} if ours else {}
+    own = {"accelerate": "always", **AS_PUBLISHED, **dict(case.own_settings)} if ours else {}
     return (case.ours if ours else case.stock)(policy, env, device=case.device, **SHARED, **settings, **own)
 
 

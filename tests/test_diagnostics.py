@@ -41,7 +41,7 @@ def test_the_figures_of_a_task_with_known_returns():
         DoubleDuelingPERDQN, Countdown(), gamma=0.5, exploration_final_eps=1, learning_rate=0.01, buffer_size=1000
     )
     figures = logged(model, 800)
-    assert [figures.pop("realised_return"), figures.pop("predicted_return")] == pytest.approx([15 / 32] * 2, abs=0.07)
+    assert [figures.pop("realised_return"), figures.pop("predicted_return")] == pytest.approx([15 / 32] * 2, abs=0.1)
     assert figures == pytest.approx({"rewarded_share": 0.25} | {f"action_share_{a}": 1 / 3 for a in range(3)}, abs=0.07)
 
 

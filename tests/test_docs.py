@@ -12,9 +12,12 @@ import torch as th
 from stable_baselines3.common.base_class import BaseAlgorithm
 from torch.nn.utils import parameters_to_vector
 
+from sb3_ext import RainbowDQN
 from sb3_ext.acceleration import capture_obstacle
 from sb3_ext.policy_gradient.baselines import BASELINES
 from sb3_ext.q_learning.heads import HEADS
+from sb3_ext.q_learning.target_rules import TARGET_RULES
+from tests.q_learning.test_targets import error_of
 
 ROOT = Path(__file__).parents[1]
 DOCS = ROOT / "docs"
@@ -67,7 +70,7 @@ def run_samples(tmp_path, monkeypatch):
             )
         return names
 
-    with patch.dict(HEADS), patch.dict(BASELINES):
+    with patch.dict(HEADS), patch.dict(TARGET_RULES), patch.dict(BASELINES):
         yield run
 
 
@@ -77,10 +80,25 @@ def test_the_samples_run(page, run_samples):
 
 
 def test_the_sample_head_is_trained_and_may_be_captured(run_samples):
-    model = run_samples(DOCS / "architecture.md")["model"]
+    model = run_samples(DOCS / "extending.md")["model"]
     assert model.logger.name_to_value["train/loss"] > 0
-    assert model.return_distribution(model.get_env().reset())[0].shape == (1, 2, 16)
+    assert model.return_distribution(model.get_env().reset())[0].shape == (1, 2, 8)
     assert capture_obstacle(model.q_net) is None
+    model.save("energy")
+    assert RainbowDQN.load("energy").n_samples == 8
+    assert (
+        RainbowDQN("MlpPolicy", "CartPole-v1", head="energy", policy_kwargs={"head_kwargs": {"n_samples": 3}}).n_samples
+        == 3
+    )
+    with pytest.raises(ValueError, match=r"n_samples .* cannot apply"):
+        RainbowDQN("MlpPolicy", "CartPole-v1", n_samples=3)
+
+
+def test_the_sample_rule_gives_its_worked_value_and_is_recorded(run_samples, records_at_once):
+    names = run_samples(DOCS / "extending.md")
+    assert (names["sarsa"].plan.path, names["sarsa"].target_epsilon) == ("recorded", 0.2)
+    _, error, _ = error_of([0, 0], [4, 8], False, rule=names["ExpectedSarsa"](target_epsilon=0.5))
+    assert error.item() == 1 + 0.5 * (0.25 * 4 + 0.75 * 8)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from peer_agents import ENV, MAX_GRAD_NORM, N_ATOMS, N_QUANTILES, PER_ALPHA, PER_BETA, V_MAX, V_MIN, Task, Work
-from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 
 PRIORITIZED = {"per_alpha": PER_ALPHA, "per_beta": PER_BETA, "per_final_beta": PER_BETA}
 ALGORITHMS: dict[str, tuple[type, dict[str, Any]]] = {
@@ -28,7 +28,7 @@ class Agent:
             max_grad_norm=MAX_GRAD_NORM,
             device=task.device,
             accelerate="always",
-            **switches,
+            **AS_PUBLISHED | switches,
         )
 
     def learn(self, n_steps: int) -> None:

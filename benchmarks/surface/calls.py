@@ -47,7 +47,7 @@ def agent(pair: str, ours: bool, images: bool = False, **settings: Any) -> Any:
     if images:
         env = VecFrameStack(make_atari_env("BreakoutNoFrameskip-v4", seed=0), 4)
         return cls("CnnPolicy", env, seed=0, **{"buffer_size": 1000} | settings)
-    return cls("MlpPolicy", gym.make("Acrobot-v1"), seed=0, **with_stock_sizes(pair, settings))
+    return cls("MlpPolicy", gym.make("Acrobot-v1"), seed=0, **with_stock_sizes(pair, ours, settings))
 
 
 def constructing(pair: str, ours: bool) -> Timed:

@@ -7,7 +7,7 @@ import numpy as np
 from sb3_contrib import QRDQN
 from stable_baselines3 import A2C, DQN
 
-from sb3_ext import REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, PrioritizedReplayBuffer, RainbowDQN
+from sb3_ext import AS_PUBLISHED, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, PrioritizedReplayBuffer, RainbowDQN
 
 #: Ours and its nearest stock class. A star marks a stock class that does less work.
 PAIRS: dict[str, tuple[Any, Any, str]] = {
@@ -18,7 +18,7 @@ PAIRS: dict[str, tuple[Any, Any, str]] = {
     "reinforce": (REINFORCE, A2C, "A2C"),
 }
 #: With these, ours has exactly DQN's work to do.
-SWITCHES_OFF = {"double_q": False, "dueling": False, "per_mode": "uniform"}
+SWITCHES_OFF = {"double_q": False, "dueling": False, "per_mode": "uniform", "n_steps": 1}
 
 
 class Case(NamedTuple):
@@ -31,12 +31,13 @@ class Case(NamedTuple):
     warm_ups: int = 2
 
 
-def with_stock_sizes(pair: str, settings: dict[str, Any]) -> dict[str, Any]:
-    """Add the stock classes' default network and capacity, which are not ours."""
+def with_stock_sizes(pair: str, ours: bool, settings: dict[str, Any]) -> dict[str, Any]:
+    """Add the stock classes' default network and capacity, which are not ours, and take out what we add to it."""
     if pair == "reinforce":
         return settings
     network = {"net_arch": [64, 64], **({"n_quantiles": 200} if pair == "per_qrdqn" else {})}
-    return {"buffer_size": 10**6} | settings | {"policy_kwargs": network | settings.get("policy_kwargs", {})}
+    own = AS_PUBLISHED if ours else {}
+    return {"buffer_size": 10**6} | own | settings | {"policy_kwargs": network | settings.get("policy_kwargs", {})}
 
 
 def fill(buffer: Any) -> None:

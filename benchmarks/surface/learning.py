@@ -87,7 +87,7 @@ def q_learning(
     policy = "MultiInputPolicy" if isinstance(envs.observation_space, spaces.Dict) else "MlpPolicy"
     ratio = {"train_freq": max(4 // n_envs, 1), "gradient_steps": max(n_envs // 4, 1)}
     model = PAIRS[pair][not ours](
-        policy, envs, **with_stock_sizes(pair, SHARED | ratio | settings) | (own or {} if ours else {})
+        policy, envs, **with_stock_sizes(pair, ours, SHARED | ratio | settings) | (own or {} if ours else {})
     )
     callback = None
     if evaluate:

@@ -11,14 +11,15 @@ from sb3_ext.replay import PrioritizedReplayBuffer
 
 #: The env steps between two comparisons, and how many of the latest each draws on.
 INTERVAL, SPAN = 250, 2000
-_N_COMPARED = 32
+# Multiples of the golden ratio are spread evenly, fall in step with no episode length, and need no generator.
+_SHARES = np.arange(32) * (5**0.5 - 1) / 2 % 1
 
 
 @th.no_grad()
 def predicted_and_realised(
     network: Any, buffer: PrioritizedReplayBuffer, normalizer: VecNormalize | None, gamma: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Q(s, a), and the discounted return that followed, for evenly spaced steps.
+    """Q(s, a), and the discounted return that followed, for some of the latest steps.
 
     A return that a time limit or the present cuts short goes on as if the recent mean reward went on, for as long as
     the recent episodes would. The network has no part in it, so a wrong value cannot hide.
@@ -32,7 +33,7 @@ def predicted_and_realised(
     rest = np.where(dones & ~terminated, gamma * rewards.mean() * horizon, 0.0)
     returns = discounted_returns(rewards + rest, gamma * ~dones).ravel()
 
-    chosen = np.linspace(0, returns.size - 1, _N_COMPARED).astype(np.int64)
+    chosen = (_SHARES * returns.size).astype(np.int64)
     indices = rows[chosen // buffer.n_envs] * buffer.n_envs + chosen % buffer.n_envs
     values = network.distribution(buffer.observations_of(indices, normalizer)).mean().cpu().numpy()
     if values.shape[1] == 1:

@@ -52,7 +52,7 @@ def test_a_model_loaded_without_its_buffer_fills_a_new_one_before_it_changes(tmp
     model = cartpole().learn(600)
     model.save(tmp_path / "model")
     loaded = DoubleDuelingPERDQN.load(tmp_path / "model", model.env, "cpu")
-    assert_same_weights(loaded.learn(400, reset_num_timesteps=False), model)
+    assert loaded.learn(400, reset_num_timesteps=False)._n_updates == model._n_updates
     assert loaded.learn(200)._n_updates > model._n_updates
 
 

@@ -62,12 +62,8 @@ def test_centre_and_spread_are_safe_for_constant_rare_and_wild_features():
 
 
 def test_small_codes_in_a_byte_image_reach_the_network_at_full_size():
-    class Codes(Noise):
-        def step(self, action):
-            obs, *outcome = super().step(action)
-            return obs % 11, *outcome
-
-    network = small(DoubleDuelingPERDQN, Codes(image_space(7, 7, 3)), "CnnPolicy").learn(60).q_net
+    env = gym.wrappers.TransformObservation(Noise(image_space(7, 7, 3)), lambda obs: obs % 11, None)
+    network = small(DoubleDuelingPERDQN, env, "CnnPolicy").learn(60).q_net
     inputs = network.normalizer(network.preprocess(th.randint(11, (100, 3, 7, 7))))
     assert inputs.std().item() == pytest.approx(1, abs=0.2)
 
