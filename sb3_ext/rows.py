@@ -1,5 +1,6 @@
 """Checks on experience that a user hands over, with one row for each step or env. Each error names the row."""
 
+from statistics import mode
 from typing import Any
 
 import numpy as np
@@ -7,6 +8,8 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from sb3_ext.observations import Observation
+
+_TRUTH_VALUES = {"true": 1, "false": 0}
 
 
 def _refuse(name: str, values: np.ndarray, is_bad: np.ndarray, problem: str) -> None:
@@ -16,24 +19,38 @@ def _refuse(name: str, values: np.ndarray, is_bad: np.ndarray, problem: str) -> 
         raise ValueError(f"{name} has {values[tuple(where)]}{row}, which is {problem}")
 
 
+def _as_array(values: Any) -> np.ndarray:
+    """Objects and text are read as numbers. After one bad cell, pandas leaves a whole column as text."""
+    array = np.asarray(values)
+    if array.dtype.kind == "O":
+        array = np.array(array.tolist())
+    if array.dtype.kind in "biuf":
+        return array
+    read = np.vectorize(lambda cell: _TRUTH_VALUES.get(str(cell).strip().lower(), cell), [object])
+    return np.array(read(array).tolist(), np.float64)
+
+
+def _shape_of_numbers(entry: Any) -> tuple[int, ...] | None:
+    try:
+        return _as_array(entry).shape
+    except (TypeError, ValueError):
+        return None
+
+
 def _first_odd_row(values: Any) -> str:
-    """Where the text, or the row of another length, is."""
+    """Where the text is, or the row that is not as long as most."""
     entries = values.to_numpy() if hasattr(values, "to_numpy") else values
-    for row, entry in enumerate(entries if isinstance(entries, list | tuple | np.ndarray) and len(entries) > 1 else ()):
-        try:
-            is_odd = np.array(entry, np.float64).shape != np.shape(entries[0])
-        except (TypeError, ValueError):
-            is_odd = True
-        if is_odd:
-            return f", but row {row} has {entry!r}"
-    return ""
+    if not (isinstance(entries, list | tuple) or np.ndim(entries)) or len(entries) < 2:
+        return ""
+    shapes = [_shape_of_numbers(entry) for entry in entries]
+    usual = mode([shape for shape in shapes if shape is not None] or [()])
+    return next((f", but row {row} has {entries[row]!r}" for row, shape in enumerate(shapes) if shape != usual), "")
 
 
 def numbers(name: str, values: Any) -> np.ndarray:
-    """An array of finite numbers. A column of objects, as pandas may give, is converted."""
+    """An array of finite numbers."""
     try:
-        array = np.asarray(values)
-        array = array if array.dtype.kind in "biuf" else np.array(array.tolist(), np.float64)
+        array = _as_array(values)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be an array of numbers{_first_odd_row(values)} ({error})") from error
     if array.dtype.kind == "f":
@@ -71,7 +88,7 @@ def members(name: str, values: Any, space: spaces.Space, n_rows: int | None) -> 
 
     shape: Any = space.shape
     # SB3 has moved the channels of the model's images to the front.
-    if is_image_space(space) and np.shape(values)[-3:] == (*shape[1:], shape[0]) != shape:
+    if is_image_space(space) and (values := numbers(name, values)).shape[-3:] == (*shape[1:], shape[0]) != shape:
         values = np.moveaxis(values, -1, -3)
     array = shaped(name, values, shape, n_rows)
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
@@ -79,7 +96,7 @@ def members(name: str, values: Any, space: spaces.Space, n_rows: int | None) -> 
         _refuse(name, array, (array < space.start) | (array >= counts + space.start), f"outside {space}")
     elif isinstance(space, spaces.MultiBinary):
         _refuse(name, array, (array != 0) & (array != 1), f"outside {space}")
-    converted = array.astype(space.dtype)
+    converted = array.astype(space.dtype, order="C")
     if converted.dtype.kind != "f" and converted.dtype != array.dtype:
         _refuse(name, array, converted != array, f"outside {space}")
     return converted

@@ -22,7 +22,7 @@ class Offline(Part):
 
     #: Updates on logs, in all calls so far.
     n_updates = 0
-    #: Those of the last call, and how many of them an interruption has left.
+    #: Those of the last call, unless another run has followed it, and how many of them an interruption has left.
     n_budgeted = n_left = 0
     #: The model's ``num_timesteps`` and progress, while the loop has put its own in their place.
     env_steps: tuple[int, float] | None = None
@@ -37,6 +37,8 @@ class Offline(Part):
 
     def run(self, model: Any, callback: MaybeCallback, progress_bar: bool) -> None:
         """Make the updates that are left."""
+        if self.n_left and (normalizer := model._normalizer) is not None:
+            model.replay_buffer.logs.start_statistics(normalizer)
         with self._counting_updates(model):
             total_timesteps = model.num_timesteps + self.n_left * model.n_envs
             callback = model._init_callback(callback, progress_bar)
@@ -71,7 +73,7 @@ class Offline(Part):
 
     def leave(self, model: Any) -> None:
         """The model goes on to another run, so an interrupted one is given up."""
-        self.n_left = 0
+        self.n_budgeted = self.n_left = 0
         self.give_back_count(model)
 
     def give_back_count(self, model: Any) -> None:

@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 import torch as th
 from gymnasium import spaces
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import rows
 from sb3_ext.acting.masks import option_counts
+from sb3_ext.distributions.reward_statistics import discounted_returns
 from sb3_ext.replay.buffer import PrioritizedReplayBuffer
+from sb3_ext.replay.normalization import normalized_keys
 from sb3_ext.replay.storage import Name, Storage
 from sb3_ext.replay.transitions import Transitions
 
@@ -29,11 +32,12 @@ class LogBuffer(PrioritizedReplayBuffer):
             "dones": (~logs.goes_on).astype(np.float32),
             "timeouts": (~logs.goes_on & ~logs.terminations).astype(np.float32),
         }
+        # SB3 gives a Discrete observation an axis.
+        shapes: dict[Any, Any] = self.obs_shape if isinstance(self.obs_shape, dict) else {None: self.obs_shape}
         for name in ("observations", "next_observations"):
             obs = rows.members(name, getattr(logs, name), observation_space, n_rows)
             parts: dict[Any, Any] = obs if isinstance(obs, dict) else {None: obs}
-            # SB3 gives a Discrete observation an axis.
-            columns |= {(name, key): part[:, None] if part.ndim == 1 else part for key, part in parts.items()}
+            columns |= {(name, key): part.reshape(n_rows, *shapes[key]) for key, part in parts.items()}
         if logs.action_masks is not None:
             if logs.action_masks.shape[1] != (width := sum(option_counts(action_space))):
                 raise ValueError(
@@ -44,6 +48,18 @@ class LogBuffer(PrioritizedReplayBuffer):
         self.storage = self._blank_storage()
         self.storage.fill(columns)
         self.sampler.n_waiting = n_rows
+
+    def start_statistics(self, normalizer: VecNormalize) -> None:
+        """Give a new ``VecNormalize`` the logs' statistics. Without any, it would clip every value at ±10."""
+        if not normalizer.training or normalizer.ret_rms.count >= 1:
+            return
+        for key in normalized_keys(normalizer):
+            moments: Any = normalizer.obs_rms
+            moments = moments if key is None else moments[key]
+            moments.update(self.storage.tables["observations", key].host[:, 0].astype(np.float64))
+        # Its return is the discounted sum of the episode's rewards so far.
+        discounts = normalizer.gamma * (1 - np.roll(self.dones[:, 0], 1))
+        normalizer.ret_rms.update(discounted_returns(self.rewards[::-1, 0], discounts[::-1]))
 
     def _blank_storage(self) -> Storage:
         return Storage(self.buffer_size, self.n_envs, self.observation_space, share_all=None)

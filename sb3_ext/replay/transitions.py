@@ -1,6 +1,6 @@
 """Logged experience: the records of whoever has been in control."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -38,16 +38,16 @@ class Transitions:
         action_masks: Any = None,
         next_action_masks: Any = None,
     ) -> None:
-        n_rows = len(np.atleast_1d(rewards))
+        n_rows = len(np.atleast_1d(rewards := rows.numbers("rewards", rewards)))
         if not n_rows:
             raise ValueError("The logs are empty: rewards has no rows")
         self.rewards = rows.shaped("rewards", rewards, (), n_rows)
-        self.observations: Observation = _columns("observations", observations, n_rows)
-        self.next_observations: Observation = _columns("next_observations", next_observations, n_rows)
+        self.observations: Observation = _observations("observations", observations, n_rows)
+        self.next_observations: Observation = _observations("next_observations", next_observations, n_rows)
         shapes = [map_parts(np.shape, part) for part in (self.observations, self.next_observations)]
         if shapes[0] != shapes[1]:
             raise ValueError(f"next_observations has shape {shapes[1]}, but observations has {shapes[0]}")
-        self.actions: np.ndarray = _columns("actions", actions, n_rows)
+        self.actions = _column("actions", actions, n_rows)
         self.terminations = rows.flags("terminations", terminations, n_rows)
         self.truncations = rows.flags("truncations", np.zeros(n_rows) if truncations is None else truncations, n_rows)
 
@@ -64,9 +64,10 @@ class Transitions:
         """Either kind gives the other, wherever the rows follow on. Elsewhere all actions count as allowed."""
         if masks is None and next_masks is None:
             return None, None
-        shape = np.shape(next_masks if masks is None else masks)[1:]
+        name, given = ("next_action_masks", next_masks) if masks is None else ("action_masks", masks)
+        shape = _column(name, given, len(self)).shape[1:]
         if len(shape) != 1:
-            raise ValueError(f"Action masks must have the shape (rows, n_actions), not (rows, *{shape})")
+            raise ValueError(f"{name} has shape {(len(self), *shape)}, but (rows, n_actions) is needed")
         if masks is not None:
             masks = rows.flags("action_masks", masks, len(self), shape)
             rows.require_a_choice("action_masks", masks)
@@ -115,9 +116,13 @@ class Transitions:
         )
 
 
-def _columns(name: str, values: Any, n_rows: int) -> Any:
-    if isinstance(values, dict):
-        return {key: _columns(f"{name}[{key!r}]", part, n_rows) for key, part in values.items()}
+def _observations(name: str, values: Any, n_rows: int) -> Observation:
+    if isinstance(values, Mapping) and values:
+        return {key: _column(f"{name}[{key!r}]", part, n_rows) for key, part in values.items()}
+    return _column(name, values, n_rows)
+
+
+def _column(name: str, values: Any, n_rows: int) -> np.ndarray:
     array = rows.numbers(name, values)
     if array.shape[:1] != (n_rows,):
         raise ValueError(f"{name} has shape {array.shape}, but rewards has {n_rows} rows")
@@ -129,4 +134,9 @@ def _joined(episodes: Iterable[Any], steps: slice = slice(None)) -> Any:
     parts = list(episodes)
     if isinstance(parts[0], dict):
         return {key: _joined((part[key] for part in parts), steps) for key in parts[0]}
+    if not isinstance(parts[0], np.ndarray):
+        raise ValueError(
+            f"The dataset has a {type(parts[0]).__name__} where SB3 needs an array, as for a Tuple or a Text space; "
+            "turn its episodes into arrays, and give those to Transitions"
+        )
     return np.concatenate([part[steps] for part in parts])
