@@ -18,6 +18,8 @@ from toy_envs import WindyGrid
 
 # Long enough to learn something, and short enough for the returns to vary.
 PPO_STEPS = 6144
+# The gridworld's rewards are multiplied by these in turn, one for each seed.
+SCALES = (1e-6, 1.0, 1e6)
 TASKS = {"CartPole-v1": 0.99, "Pendulum-v1": 0.95}
 
 
@@ -56,8 +58,7 @@ def main() -> None:
     for task in args.tasks:
         if task == "gridworld":
             for name, net_arch in (("table", []), ("network", [64, 64])):
-                for scale in (0.01, 1, 100):
-                    report(f"gridworld, {name}, rewards × {scale}", [on_gridworld(net_arch, scale, s) for s in seeds])
+                report(f"gridworld, {name}", [on_gridworld(net_arch, SCALES[s % len(SCALES)], s) for s in seeds])
         else:
             for seed in seeds:
                 report(f"{task}, PPO of seed {seed}", of_ppo(task, seed, args.steps))

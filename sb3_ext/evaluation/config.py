@@ -3,34 +3,41 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch as th
 from gymnasium import spaces
-from torch import Tensor
 
 from sb3_ext.config import Config, Settler
+from sb3_ext.evaluation.loss import EvaluationLoss
+from sb3_ext.nn.encoders import has_large_images
 from sb3_ext.observations import has_images, space_parts
 from sb3_ext.off_policy.config import settle_replay, settle_updates
-from sb3_ext.off_policy.schedule import PerCallSchedule
 from sb3_ext.off_policy.update import Objective
-from sb3_ext.q_learning.loss import QLearningLoss
-from sb3_ext.replay import PrioritizedReplayBufferSamples
 
 # A table moves one weight for a quantile where a network moves many, so it takes larger steps.
 _LEARNING_RATES = {"table": 1e-2, "network": 2e-3, "images": 2.5e-4}
-_CONTROL_SWITCHES = ("head", "head_kwargs", "dueling", "noisy_std", "cvar_alpha")
+_UPDATES_TO_HALVE, _LOWEST_SHARE = 1000, 0.02
+_CONTROL_SWITCHES = ("head", "head_kwargs", "dueling", "noisy_std", "cvar_alpha", "normalize_returns")
 
 
-def qrtd_defaults(space: spaces.Space, policy_kwargs: dict[str, Any]) -> dict[str, Any]:
+def default_rate_share(n_updates: int) -> float:
+    """At κ = 0 the loss pulls as hard near its minimum as far from it, so only a falling rate lets it settle."""
+    return max(1 / (1 + n_updates / _UPDATES_TO_HALVE), _LOWEST_SHARE)
+
+
+def qrtd_defaults(space: spaces.Space, policy_kwargs: dict[str, Any], has_own_encoder: bool) -> dict[str, Any]:
     one_hot = all(isinstance(part, spaces.Discrete | spaces.MultiDiscrete) for part in space_parts(space))
     kind = "table" if one_hot and policy_kwargs.get("net_arch") in ([], ()) else "network"
-    rate = _LEARNING_RATES["images" if has_images(space) else kind]
-    # At κ = 0 the loss pulls as hard near its minimum as far from it, so only a falling rate lets it settle.
-    schedule = PerCallSchedule(rate, rate / 1000)
-    return {"learning_rate": schedule, "steps_per_update": 4, "per_mode": "uniform", "per_final_beta": 1.0} | {
+    return {
+        "learning_rate": _LEARNING_RATES["images" if has_images(space) else kind],
+        "learning_starts": 100,
+        "steps_per_update": 4,
+        "weight_averaging": 1000,
+        # An encoder of the user's may rely on the values as they are, to look up an embedding say.
+        "normalize_observations": not (has_large_images(space) or has_own_encoder),
+        "per_mode": "uniform",
         "per_alpha": 0.6,
-        "per_eps": 1e-6,
-        "weight_averaging": 0,
         "per_beta": 0.4,
+        "per_final_beta": 1.0,
+        "per_eps": 1e-6,
     }
 
 
@@ -39,20 +46,15 @@ def qrtd_config(given: Mapping[str, Any], defaults: Mapping[str, Any], n_envs: i
     settle_updates(settle, n_envs)
     settle_replay(settle)
     settle.number("kappa", 0)
+    settle.choice("normalize_observations", change="never")
     settle.choice("deterministic", change="free")
-    for name in _CONTROL_SWITCHES:
-        if name in settle.values["policy_kwargs"]:
+    for name in settle.values["policy_kwargs"]:
+        if name in _CONTROL_SWITCHES:
             raise ValueError(f"{name} in policy_kwargs cannot apply to QRTD, which does not act; leave it unset")
+        if name in settle.values:
+            raise ValueError(f"{name} is an argument of QRTD, not an entry of policy_kwargs")
     return settle.config()
 
 
 def qrtd_objective(config: Config, networks: Any, batch_size: int) -> Objective:
-    """Q-learning with the single action "do as the agent does"."""
-    with_one_action = QLearningLoss(networks[0], networks[1], double_q=False, head_arguments={"kappa": config.kappa})
-
-    def loss(batch: PrioritizedReplayBufferSamples, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
-        return with_one_action(
-            batch._replace(actions=th.zeros_like(batch.dones), action_masks=None, next_action_masks=None), *others
-        )
-
-    return with_one_action.objective(batch_size)._replace(loss=loss)
+    return Objective(EvaluationLoss(networks[0], networks[1], config.kappa), {})

@@ -17,17 +17,20 @@ class _FunctionAgent:
     """Gives a function of one observation SB3's ``predict``."""
 
     def __init__(self, function: Any, space: Any) -> None:
-        self._function, self._space = function, space
+        self.function, self._space = function, space
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False
+        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = False, **masks: Any
     ) -> Any:
         key = next(iter(observation)) if isinstance(observation, dict) else None
         part, space = (observation, self._space) if key is None else (observation[key], self._space[key])
         if np.ndim(part) == len(space.shape):
-            return np.asarray(self._function(observation)), state
+            return np.asarray(self.function(observation, **masks)), state
         rows = (map_parts(lambda values, row=row: values[row], observation) for row in range(len(part)))  # type: ignore[misc]
-        return np.array([self._function(row) for row in rows]), state
+        if not masks:
+            return np.array([self.function(row) for row in rows]), state
+        pairs = zip(rows, masks["action_masks"], strict=True)
+        return np.array([self.function(row, action_masks=mask) for row, mask in pairs]), state
 
 
 def as_predictor(agent: Any, space: spaces.Space) -> Any:
@@ -46,7 +49,12 @@ def as_predictor(agent: Any, space: spaces.Space) -> Any:
 
 
 def takes_masks(predictor: Any) -> bool:
-    return "action_masks" in inspect.signature(predictor.predict).parameters
+    function = predictor.function if isinstance(predictor, _FunctionAgent) else predictor.predict
+    try:
+        return "action_masks" in inspect.signature(function).parameters
+    except ValueError:
+        # Some built-in functions have no signature.
+        return False
 
 
 def check_normalizer(model: BaseAlgorithm, agent: Any) -> None:
@@ -117,7 +125,23 @@ class Follower(Part):
         return as_predictor(agent, ours).predict(obs, **keywords)
 
     def __call__(self, model: Any, obs: Observation, masks: np.ndarray | None) -> np.ndarray:
-        keywords = {"state": self.agent_state, "episode_start": model._last_episode_starts}
+        actions, self.agent_state = self._ask(model, obs, masks, self.agent_state, model._last_episode_starts)
+        return actions
+
+    def in_logs(self, model: Any, obs: Any, masks: np.ndarray | None) -> np.ndarray:
+        """The agent's actions in states that it did not reach itself, given in the env's own units."""
+        starts = np.ones(len(parts_of(obs)[0]), bool)
+        seen = obs if model._normalizer is None else model._normalizer.normalize_obs(obs)
+        actions, state = self._ask(model, seen, masks if model._mask_width() else None, None, starts)
+        if state is not None:
+            raise ValueError(
+                "The agent has a memory (its predict returns a state), so what it would do depends on a history that "
+                "another's logs do not have; evaluate it with learn or observe"
+            )
+        return actions
+
+    def _ask(self, model: Any, obs: Observation, masks: Any, state: Any, starts: Any) -> tuple[np.ndarray, Any]:
+        keywords = {"state": state, "episode_start": starts}
         keywords |= {"deterministic": model.deterministic} | ({} if masks is None else {"action_masks": masks})
         # The observation is yet to be stored, and a scripted agent may work on it in place.
         answer = self.predict(model, model.agent, map_parts(np.copy, obs), **keywords)
@@ -127,5 +151,4 @@ class Follower(Part):
                 f"agent.predict returned {answer!r}; it gets a batch of {shape[0]} observations, and must return "
                 f"(actions, state) with actions of shape {shape}"
             )
-        self.agent_state = answer[1]
-        return np.asarray(answer[0])
+        return np.asarray(answer[0]), answer[1]

@@ -1,6 +1,8 @@
 """Quantile regression temporal-difference learning (Dabney et al. 2018)."""
 
+import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,42 +11,64 @@ from gymnasium import spaces
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.type_aliases import GymEnv, PolicyPredictor, Schedule
+from stable_baselines3.common.utils import update_learning_rate
 
 from sb3_ext.acting.masks import option_counts
 from sb3_ext.acting.stepping import innermost
 from sb3_ext.arguments import require_number
 from sb3_ext.config import Config, given_arguments
-from sb3_ext.evaluation.config import qrtd_config, qrtd_defaults, qrtd_objective
+from sb3_ext.evaluation.config import default_rate_share, qrtd_config, qrtd_defaults, qrtd_objective
 from sb3_ext.evaluation.following import Follower, as_predictor, check_normalizer, takes_masks
+from sb3_ext.evaluation.logs import AgentLogs, WeighedOffline
 from sb3_ext.evaluation.policies import QRTD_POLICIES, MlpPolicy
 from sb3_ext.observations import Observation
 from sb3_ext.off_policy import ReplayAlgorithm
 from sb3_ext.off_policy.algorithm import Choice
 from sb3_ext.off_policy.own_loop import SpacesOnly
 from sb3_ext.off_policy.replay_keeping import Step
-from sb3_ext.q_learning.policy_choice import policy_defaults
+from sb3_ext.q_learning.policy_choice import has_own_encoder, policy_defaults
+from sb3_ext.replay.transitions import Transitions
 
 _ACTION_SPACES = (spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary, spaces.Box)
+#: ``learn_offline`` warns below this coverage.
+LOW_COVERAGE = 0.8
 
 
-def _cvar_weights(n: int, alpha: float) -> np.ndarray:
-    """(n,): each ascending quantile's share of the worst α of the returns."""
-    return (np.clip(alpha * n - np.arange(n), 0, 1) / (alpha * n)).astype(np.float32)
+def slice_means(quantiles: np.ndarray, drop: np.ndarray, mean: np.ndarray) -> np.ndarray:
+    """(..., n): the mean return in each 1 / n of the distribution, from the worst up. They average to ``mean``.
+
+    Quantiles round each outcome's chance to a multiple of 1 / n. What the mean says of that error is put where it
+    arises, in the gaps between them, and moves none by more than half a level. The rest is the upper tail's.
+
+    :param quantiles: (..., n), ascending
+    :param drop: (...,), see ``MlpPolicy``
+    :param mean: (...,)
+    """
+    means, gaps = quantiles.copy(), np.diff(quantiles)
+    means[..., 0] -= drop
+    missing = (mean[..., None] - means).sum(axis=-1, keepdims=True)
+    shift = (missing / np.maximum(gaps.sum(axis=-1, keepdims=True), 1e-30)).clip(-0.5, 0.5)
+    means[..., 1:] += shift.clip(max=0) * gaps
+    means[..., :-1] += shift.clip(min=0) * gaps
+    means[..., -1] += (mean[..., None] - means).sum(axis=-1)
+    return means
 
 
 class QRTD(ReplayAlgorithm):
     """Learns the distribution of a fixed agent's discounted return from each state, as equally likely quantiles.
 
-    A time limit does not end a return: it is bootstrapped over, as in SB3.
+    A time limit does not end a return: it is bootstrapped over, as in SB3. With Discrete actions, ``learn_offline``
+    evaluates the agent on logs that anybody made.
 
     :param policy: ``"MlpPolicy"``, ``"CnnPolicy"`` or ``"MultiInputPolicy"``
     :param env: wrapped as the agent expects it
     :param agent: anything with SB3's ``predict``, or a function from one observation to an action. It is left
         unchanged and is not saved; ``load`` takes it too.
     :param deterministic: passed to the agent's ``predict``
-    :param learning_rate: for outputs in units of the largest return; by default it falls linearly to almost 0
+    :param learning_rate: for outputs in units of the largest return; by default it falls with the number of updates
     :param buffer_size: the number of transitions kept
-    :param learning_starts: env steps before the first update. The agent acts in these too.
+    :param learning_starts: env steps before the first update, in which the agent acts too. By default they are 100,
+        once in the model's life, and last until the first reward.
     :param batch_size: transitions in an update, drawn uniformly
     :param tau: the share of the online network in each update of the target network
     :param gamma: the discount of the return, whatever the agent was trained with
@@ -54,6 +78,9 @@ class QRTD(ReplayAlgorithm):
     :param n_steps: the longest window of rewards in a target. The agent is fixed, so a window adds no bias.
     :param target_update_interval: env steps between updates of the target network
     :param kappa: the Huber threshold, in units of reward. Only 0 converges to the true quantiles.
+    :param normalize_observations: bring the inputs to standard units inside the network. It is on by default, except
+        on Atari-sized images and with a features extractor of your own.
+    :param weight_averaging: the answers come from the weights' average over at most so many updates; 1,000 by default
     :param max_grad_norm: the bound on the gradient's norm, or None for none
     :param stats_window_size: the number of episodes that logged means are taken over
     :param tensorboard_log: where to write TensorBoard logs, or None
@@ -68,6 +95,9 @@ class QRTD(ReplayAlgorithm):
     algorithm_name = "QRTD"
     policy_aliases = QRTD_POLICIES
     policy: MlpPolicy
+    #: After ``learn_offline``: how much of what the agent would do the logs cover, from 0 to 1.
+    coverage: float | None = None
+    _offline: WeighedOffline
     _objective = staticmethod(qrtd_objective)
 
     def __init__(
@@ -79,7 +109,7 @@ class QRTD(ReplayAlgorithm):
         deterministic: bool = False,
         learning_rate: float | Schedule | None = None,
         buffer_size: int = 1_000_000,
-        learning_starts: int = 100,
+        learning_starts: int | None = None,
         batch_size: int = 64,
         tau: float = 1.0,
         gamma: float = 0.99,
@@ -88,6 +118,8 @@ class QRTD(ReplayAlgorithm):
         n_steps: int = 10,
         target_update_interval: int = 100,
         kappa: float = 0.0,
+        normalize_observations: bool | None = None,
+        weight_averaging: int | None = None,
         max_grad_norm: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
@@ -103,6 +135,7 @@ class QRTD(ReplayAlgorithm):
         super().__init__(policy, env, 0.0, support_multi_env=True, sde_support=False, **shared)
         self.agent, self._follower = agent, Follower()
         self._finish_construction(arguments)
+        self._offline = WeighedOffline()
         # In a loop of the user's, whoever takes the actions is the agent.
         if _init_setup_model and not isinstance(innermost(self.env), SpacesOnly):  # type: ignore[arg-type]
             as_predictor(agent, self.observation_space)
@@ -110,7 +143,10 @@ class QRTD(ReplayAlgorithm):
     # Building
 
     def _make_defaults(self) -> dict[str, Any]:
-        return qrtd_defaults(self.observation_space, self._given["policy_kwargs"])
+        if not issubclass(self.policy_class, MlpPolicy):
+            raise ValueError(f"policy ({self.policy_class.__name__}) must subclass {MlpPolicy.__module__}.MlpPolicy")
+        space, policy_kwargs = self.observation_space, self._given["policy_kwargs"]
+        return qrtd_defaults(space, policy_kwargs, has_own_encoder(space, self.policy_class, policy_kwargs))
 
     def _configure(self, given: Mapping[str, Any]) -> Config:
         return qrtd_config(given, self._defaults, self.n_envs)
@@ -119,16 +155,63 @@ class QRTD(ReplayAlgorithm):
         space, policy_kwargs = self.observation_space, self._config.policy_kwargs
         if not isinstance(self.action_space, _ACTION_SPACES):
             raise ValueError(f"QRTD cannot store actions from {self.action_space}; flatten them with a wrapper")
-        if not issubclass(self.policy_class, MlpPolicy):
-            raise ValueError(f"policy ({self.policy_class.__name__}) must subclass {MlpPolicy.__module__}.MlpPolicy")
         if self.env is not None:
             self._follower.note_env(self.env)
             if self.agent is not None:
                 self._follower.check(self, self.agent)
         if "policy" not in self._defaults:
-            self._defaults["policy"] = policy_defaults(space, self.policy_class, policy_kwargs)
-        defaults = self._defaults["policy"]
-        return self.policy_class(space, self.action_space, self.lr_schedule, **policy_kwargs | defaults)
+            counting = {"counts_rare_outcomes": policy_kwargs.get("counts_rare_outcomes", True)}
+            self._defaults["policy"] = policy_defaults(space, self.policy_class, policy_kwargs) | counting
+        arguments = policy_kwargs | self._defaults["policy"]
+        arguments["normalize_observations"] = self._config.normalize_observations
+        arguments["averages_weights"] = bool(self._config.weight_averaging)
+        return self.policy_class(space, self.action_space, self.lr_schedule, **arguments)
+
+    # Learning
+
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        if self._config.given["learning_rate"] is not None:
+            return super()._update_learning_rate(optimizers)
+        rate = self._config.learning_rate * default_rate_share(self._learner.n_updates)
+        self.logger.record("train/learning_rate", rate)
+        update_learning_rate(self.policy.optimizer, rate)
+
+    def _log_buffer(self, logs: Transitions) -> AgentLogs:
+        if not isinstance(self.action_space, spaces.Discrete):
+            raise ValueError(
+                f"learn_offline learns a distribution for each action, so it needs Discrete actions, not "
+                f"{self.action_space}; number the actions with a wrapper, or let the agent act in learn or observe"
+            )
+        self._follower.check(self, self.agent)
+        check_normalizer(self, self.agent)
+        buffer = AgentLogs(logs, self.observation_space, self.action_space, self.device)
+        buffer.follow(logs, partial(self._follower.in_logs, self), self.config.gamma)
+        if buffer.coverage < LOW_COVERAGE:
+            warnings.warn(
+                f"The logs cover only {buffer.coverage:.0%} of what the agent would do, so its returns are largely a "
+                "guess. Log more steps, with the agent's actions among them, or let it act in learn or observe.",
+                stacklevel=3,
+            )
+        self._take_up(buffer)
+        return buffer
+
+    def _take_up(self, logs: Any) -> None:
+        if not isinstance(logs, AgentLogs):
+            raise ValueError(
+                "The replay buffer has logs that another algorithm learned from; give them to learn_offline, or set "
+                "model.replay_buffer.logs = None"
+            )
+        if self.policy.logged_actions is None:
+            self.policy.add_actions(self.action_space)  # type: ignore[arg-type]
+            self._defaults["policy"] = self._defaults["policy"] | {"logged_actions": self.action_space}
+        self.coverage, self._offline.worth = logs.coverage, 1 + logs.coverage * logs.size()
+
+    def train(self, gradient_steps: int, batch_size: int = 100) -> None:
+        # Logs also come with a loaded buffer.
+        if (logs := getattr(self.replay_buffer, "logs", None)) is not None:
+            self._take_up(logs)
+            self.logger.record("train/coverage", self.coverage)
+        super().train(gradient_steps, batch_size)
 
     # Following the agent
 
@@ -180,11 +263,11 @@ class QRTD(ReplayAlgorithm):
 
     # Questions to a trained model
 
-    def _unsorted_quantiles(self, observation: Observation) -> np.ndarray:
+    def _returns(self, observation: Observation) -> list[np.ndarray]:
         obs, vectorized = self.policy.prepare(observation)
         with th.no_grad():
-            quantiles = self.policy.returns(obs).values.cpu().numpy()
-        return quantiles if vectorized else quantiles[0]
+            parts = [part.cpu().numpy() for part in self.policy.returns(obs)]
+        return parts if vectorized else [part[0] for part in parts]
 
     def quantiles(self, observation: Observation) -> np.ndarray:
         """The return's quantiles at the levels (i + ½) / n.
@@ -193,27 +276,28 @@ class QRTD(ReplayAlgorithm):
         :return: ([batch,] n), in ascending order
         """
         # NumPy sorts short rows several times faster than torch, which also tracks the indices.
-        return np.sort(self._unsorted_quantiles(observation))
+        return np.sort(self._returns(observation)[0])
 
     def value(self, observation: Observation) -> np.ndarray:
-        """The expected return, as the mean of the quantiles.
+        """The expected return. Outcomes too rare to show in the quantiles count too.
 
         :param observation: one observation or a batch
         :return: a scalar, or (batch,)
         """
-        quantiles = self._unsorted_quantiles(observation)
-        return quantiles @ _cvar_weights(quantiles.shape[-1], 1.0)
+        return self._returns(observation)[2].copy()
 
     def cvar(self, observation: Observation, alpha: float) -> np.ndarray:
-        """The mean of the worst returns.
+        """The mean of the worst returns. Losses too rare to show in the quantiles count too.
 
         :param observation: one observation or a batch
         :param alpha: their share, in (0, 1]
         :return: a scalar, or (batch,)
         """
         require_number("alpha", alpha, 0, 1, above_low=True)
-        quantiles = self.quantiles(observation)
-        return quantiles @ _cvar_weights(quantiles.shape[-1], alpha)
+        quantiles, drop, mean = self._returns(observation)
+        n = quantiles.shape[-1]
+        weights = np.clip(alpha * n - np.arange(n), 0, 1) / (alpha * n)
+        return slice_means(np.sort(quantiles), drop, mean) @ weights.astype(np.float32)
 
     def return_distribution(self, observation: Observation) -> tuple[np.ndarray, np.ndarray]:
         """The return's distribution, as the Q-learning agents give it for each action.

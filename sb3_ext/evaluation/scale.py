@@ -1,10 +1,6 @@
-"""Quantiles in units of the task's returns.
+"""Quantiles in units of the task's returns."""
 
-Under Adam a quantile moves about one learning rate per update, however large its error. One learning rate can only
-suit every task if the network's outputs are multiplied by the size of the returns.
-"""
-
-from typing import Any
+import math
 
 from torch import Tensor, nn
 
@@ -19,22 +15,18 @@ _INITIAL_SCALE = 1e-12
 
 @capture_safe
 class ScaledQuantileHead(QuantileHead):
-    """θ = scale · outputs. The loss is in units of the scale, which keeps the gradient's size the same too."""
+    """Its unit is the largest return so far, and it clips no reward. The quantiles are its first outputs."""
 
-    def __init__(self, n_quantiles: int) -> None:
-        super().__init__(n_quantiles)
-        self.use_scale()
+    def __init__(self, n_quantiles: int, n_outputs: int) -> None:
+        super().__init__(n_outputs)
+        self.n_quantiles = n_quantiles
+        self.use_units()
         self.scale.fill_(_INITIAL_SCALE)
+        self.reward_limit.fill_(math.inf)
 
-    @property
-    def follows_rewards(self) -> bool:
-        return True
+    def distribution(self, outputs: Tensor) -> Distribution:
+        return Distribution(outputs[..., : self.n_quantiles])
 
     def calibrate(self, rewards: RewardStatistics, values: Tensor | None, last_layer: nn.Module) -> None:
-        self.rescale(self.scale.clamp(min=max(-rewards.lowest_return, rewards.highest_return)), last_layer)
-
-    def loss(
-        self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
-    ) -> tuple[Tensor, Tensor]:
-        loss, error = super().loss(outputs, target, fractions, **arguments)
-        return loss / self.scale, error
+        largest = max(self.scale.item(), -rewards.lowest_return, rewards.highest_return)
+        super().calibrate(rewards._replace(scale=largest, limit=math.inf), values, last_layer)

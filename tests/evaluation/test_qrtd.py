@@ -14,10 +14,12 @@ from sb3_contrib.common.envs import InvalidActionEnvDiscrete, InvalidActionEnvMu
 from stable_baselines3 import DQN, PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 from torch.utils._pytree import tree_map
 
 from sb3_ext import REINFORCE, RainbowDQN, export_onnx
+from sb3_ext.distributions.reward_statistics import RewardStatistics
 from sb3_ext.evaluation import QRTD
 from tests.agents import STEADY, At, assert_same_weights, has_changed, small, weights
 from tests.envs import Counter, Noise, Ring, image_space
@@ -63,7 +65,7 @@ def evaluator(env, agent=None, policy="MlpPolicy", **kwargs):
 # What it learns
 
 
-@pytest.mark.parametrize(("scale", "net_arch"), [(0.01, []), (1, []), (100, []), (0.01, [64, 64]), (-100, [64, 64])])
+@pytest.mark.parametrize(("scale", "net_arch"), [(1e-6, []), (1e6, []), (1e-6, [64, 64]), (-1e6, [64, 64])])
 def test_the_defaults_find_the_true_quantiles_at_any_scale(scale, net_arch):
     policy_kwargs = {"net_arch": net_arch, "n_quantiles": 4}
     model = QRTD("MlpPolicy", Lottery(scale), Always(), gamma=0.5, policy_kwargs=policy_kwargs, seed=0).learn(3000)
@@ -108,22 +110,103 @@ def test_a_loaded_buffer_sets_the_scale_although_the_env_pays_nothing_more(tmp_p
 
 def test_growing_the_scale_changes_no_quantile():
     model, states = evaluator(Ring()).learn(100), th.arange(4)
-    before = [network(states) for network in model.policy.networks]
-    for scale in (500.0, 3.0):
-        model.policy.grow_scale(scale)
-        th.testing.assert_close([network(states) for network in model.policy.networks], before)
-        assert [network.head.scale for network in model.policy.networks] == [500, 500]
+    networks = model.policy.all_networks
+    before = [network(states) for network in networks]
+    for largest in (500.0, 3.0):
+        for network in networks:
+            network.calibrate(RewardStatistics(1.0, 1.0, -largest, 1.0), None)
+        th.testing.assert_close([network(states) for network in networks], before)
+        assert [network.head.scale for network in networks] == [500] * 3
 
 
-def test_value_and_cvar_are_read_off_the_sorted_quantiles():
-    model = evaluator(Ring(), policy_kwargs={"net_arch": []})
-    model.policy.grow_scale(2.0)
+@pytest.mark.parametrize(
+    ("drop_and_mean", "value", "cvar"),
+    [
+        ([], 1.5, -2.5),
+        ([0, 1.5], 1.5, -2.5),
+        # The worst quarter averages −12.
+        ([8, -0.5], -0.5, -7.5),
+        # The gaps add up to 12 and 3 is missing, so each quantile moves a quarter of the way to the one below.
+        ([0, 0.75], 0.75, -2.875),
+        # A rare gain moves each by half a level at most.
+        ([0, 100], 100, -0.875),
+    ],
+)
+def test_value_and_cvar_are_read_off_the_outputs(drop_and_mean, value, cvar):
+    policy_kwargs = {"net_arch": [], "counts_rare_outcomes": bool(drop_and_mean)}
+    model = evaluator(Ring(), policy_kwargs=policy_kwargs, weight_averaging=0)
+    network = model.policy.quantile_net
+    network.calibrate(RewardStatistics(1.0, 1.0, 0.0, 2.0), None)
     with th.no_grad():
-        model.policy.quantile_net.quantile_net[0].bias.copy_(th.tensor([4.0, -2, 1, 0]))
+        network.quantile_net[0].bias.copy_(th.tensor([8.0, -4, 2, 0, *drop_and_mean]) / 2)
     np.testing.assert_allclose(model.quantiles(0), [-4, 0, 2, 8], atol=1e-6)
-    np.testing.assert_allclose([model.value(0), model.cvar(0, 1), model.cvar(0, 0.4)], [1.5, 1.5, -2.5], atol=1e-6)
+    np.testing.assert_allclose([model.value(0), model.cvar(0, 1), model.cvar(0, 0.4)], [value, value, cvar], atol=1e-4)
     batch = np.arange(3)
     assert [np.shape(x) for x in (model.quantiles(batch), model.cvar(batch, 0.5), model.value(0))] == [(3, 4), (3,), ()]
+
+
+@pytest.mark.parametrize("jackpot", [-1000, 1000])
+def test_an_outcome_too_rare_for_the_quantiles_counts_in_value_and_cvar(jackpot):
+    model = QRTD.from_spaces("MlpPolicy", spaces.Discrete(1), spaces.Discrete(1), seed=0, device="cpu")
+    for step in range(3000):
+        model.observe(0, 0, jackpot * (step % 125 == 0), 0, True, False)
+    np.testing.assert_allclose(model.quantiles(0), 0, atol=15)
+    assert model.value(0) == pytest.approx(jackpot / 125, abs=2.5)
+    assert model.cvar(0, 0.1) == pytest.approx(min(jackpot, 0) / 12.5, abs=25)
+
+
+def lottery_in_units(unit=1.0, origin=0.0, scale=1.0):
+    space = spaces.Box(-np.inf, np.inf, (2,))
+    return gym.wrappers.TransformObservation(Lottery(scale), lambda s: np.float32([origin + unit * s, origin]), space)
+
+
+@pytest.mark.parametrize("learning_rate", [None, 0.01])
+def test_units_do_not_matter(learning_rate):
+    def answers(unit=1.0, origin=0.0, scale=1.0):
+        model = evaluator(lottery_in_units(unit, origin, scale), learning_rate=learning_rate, gamma=0.5).learn(300)
+        obs = np.float32([[origin, origin], [origin + unit, origin]])
+        return np.c_[model.quantiles(obs), model.value(obs), model.cvar(obs, 0.3)] / scale
+
+    plain = answers()
+    assert plain[1, 4] > plain[0, 4] + 0.1
+    for units in ((1e4, -3e5, 1e-6), (1e-4, 0.0, 1e6)):
+        np.testing.assert_allclose(answers(*units), plain, atol=0.02)
+
+
+def test_observations_are_left_alone_on_large_images_and_for_an_encoder_of_the_users():
+    class Own(FlattenExtractor):
+        pass
+
+    assert evaluator(Counter()).policy.quantile_net.normalizer is not None
+    for model in (
+        evaluator(Counter(), normalize_observations=False),
+        evaluator(Counter(), policy_kwargs={"features_extractor_class": Own}),
+        evaluator(Noise(image_space(84, 84, 1)), policy="CnnPolicy"),
+    ):
+        assert model.policy.quantile_net.normalizer is None
+
+
+def test_short_calls_and_a_loop_of_your_own_learn_what_one_long_call_does():
+    whole, in_pieces, looped = (QRTD("MlpPolicy", Lottery(), Always(), seed=0, device="cpu") for _ in range(3))
+    whole.learn(600)
+    for _ in range(30):
+        in_pieces.learn(20, reset_num_timesteps=False)
+    env = Lottery()
+    obs, _ = env.reset(seed=0)
+    for _ in range(600):
+        next_obs, reward, terminated, truncated, _ = env.step(0)
+        looped.observe(obs, 0, reward, next_obs, terminated, truncated)
+        obs = env.reset()[0] if terminated else next_obs
+    assert whole.value(1) == pytest.approx(0.5, abs=0.06)
+    for model in (in_pieces, looped):
+        np.testing.assert_allclose(model.quantiles(np.arange(2)), whole.quantiles(np.arange(2)), atol=0.01)
+
+
+def test_short_calls_that_each_start_a_new_run_learn_too():
+    model = QRTD("MlpPolicy", Lottery(), Always(), policy_kwargs={"n_quantiles": 4}, seed=0, device="cpu")
+    for _ in range(30):
+        model.learn(60)
+    np.testing.assert_allclose(model.quantiles(1), [0.125, 0.375, 0.625, 0.875], atol=0.05)
 
 
 def test_the_compiled_update_equals_the_eager_one_as_the_scale_grows():
@@ -321,6 +404,7 @@ def test_the_policy_alone_can_be_saved_and_exported(tmp_path):
         ({"gamma": 1.5}, "gamma"),
         ({"target_update_interval": 0}, "target_update_interval"),
         ({"policy_kwargs": {"n_quantiles": 0}}, "n_quantiles"),
+        ({"policy_kwargs": {"normalize_observations": False}}, "normalize_observations is an argument"),
         ({"policy_kwargs": {"dueling": True}}, "dueling"),
     ],
 )
