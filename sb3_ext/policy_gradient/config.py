@@ -3,21 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from gymnasium import spaces
-from stable_baselines3.common.utils import LinearSchedule
-
 from sb3_ext.config import Config, Settler
-from sb3_ext.observations import has_images
 from sb3_ext.policy_gradient.baselines import baseline_class
-
-DEFAULT_LEARNING_RATE = 3e-3
-# A CNN's wide layers move its logits far more for the same rate, and the policy can collapse onto one action.
-DEFAULT_IMAGE_LEARNING_RATE = 3e-4
-
-
-def reinforce_defaults(space: spaces.Space) -> dict[str, Any]:
-    rate = DEFAULT_IMAGE_LEARNING_RATE if has_images(space) else DEFAULT_LEARNING_RATE
-    return {"learning_rate": LinearSchedule(rate, rate / 10, 1.0)}
 
 
 def is_episodic(config: Config) -> bool:
@@ -32,6 +19,8 @@ def reinforce_config(given: Mapping[str, Any], defaults: Mapping[str, Any], n_en
     episodic, with_returns = returns != "average_reward", f"with returns={returns!r}"
     settle.number("gamma", 0, 1, default=0.99 if episodic else 1.0)
     settle.number("ent_coef")
+    settle.choice("normalize_observations", change="never")
+    settle.choice("normalize_returns")
     n_episodes = settle.integer("n_episodes", default=None, unless=not episodic and with_returns)
     settle.integer("max_episode_steps", default=None, unless=not episodic and with_returns)
     settle.integer("n_steps", default=None, unless=episodic and with_returns)

@@ -41,6 +41,10 @@ class Choices(ABC):
     def mask(self, logits: th.Tensor, masks: th.Tensor) -> th.Tensor:
         return th.where(masks, logits, _FORBIDDEN)
 
+    def shift(self, logits: th.Tensor, shifts: th.Tensor) -> th.Tensor:
+        """Add to each option's logit. ``shifts`` is laid out like a mask."""
+        return logits + shifts
+
     def draw_noise(self, rng: np.random.Generator, n_rows: int) -> np.ndarray:
         """Noise such that ``choose(logits + noise)`` is a sample: the Gumbel-max trick."""
         return rng.gumbel(size=(n_rows, sum(self.sizes)))
@@ -108,6 +112,9 @@ class BinaryChoices(Choices, BernoulliDistribution):
 
     def mask(self, logits: th.Tensor, masks: th.Tensor) -> th.Tensor:
         return th.where(masks[:, 0::2], super().mask(logits, masks[:, 1::2]), -_FORBIDDEN)
+
+    def shift(self, logits: th.Tensor, shifts: th.Tensor) -> th.Tensor:
+        return logits + shifts[:, 1::2] - shifts[:, 0::2]
 
     def draw_noise(self, rng: np.random.Generator, n_rows: int) -> np.ndarray:
         # The difference of two Gumbel variables.

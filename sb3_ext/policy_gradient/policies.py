@@ -144,9 +144,10 @@ class SoftmaxPolicy(ScorePolicy):
         return self._choices.draw_noise(rng, n_rows)
 
     def act(self, obs: PyTorchObs, noise: th.Tensor | None = None, action_masks: th.Tensor | None = None) -> th.Tensor:
-        logits = self.action_net(self._latent_pi(obs))
-        if action_masks is not None:
-            logits = self._choices.mask(logits, action_masks)
+        logits = self._logits(obs, action_masks)
+        if noise is None and action_masks is not None and self.mask_model is not None:
+            # An exported graph cannot lack an input, so there a mask that allows everything stands for none.
+            logits = th.where(action_masks.all(dim=1, keepdim=True), self._logits(obs, None), logits)
         return self._choices.choose(logits if noise is None else logits + noise)
 
 

@@ -13,6 +13,7 @@ from stable_baselines3.common.on_policy_algorithm import OnPolicyAlgorithm
 from stable_baselines3.common.policies import ActorCriticPolicy, BasePolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import GymEnv, MaybeCallback, Schedule, TensorDict
+from stable_baselines3.common.utils import update_learning_rate
 from stable_baselines3.common.vec_env import VecEnv
 
 from sb3_ext.acceleration import Plan, Runner
@@ -21,17 +22,19 @@ from sb3_ext.arguments import require_finite
 from sb3_ext.config import Config, given_arguments
 from sb3_ext.observations import Observation, map_parts
 from sb3_ext.persistence import ResumableAlgorithm
-from sb3_ext.policy_gradient.baselines import Baseline, BaselineSettings, RunningMean, baseline_class
+from sb3_ext.policy_gradient.baselines import Baseline, BaselineSettings, RunningMean, ValueBaseline, baseline_class
 from sb3_ext.policy_gradient.buffer import EpisodeBuffer
-from sb3_ext.policy_gradient.config import is_episodic, reinforce_config, reinforce_defaults
+from sb3_ext.policy_gradient.config import is_episodic, reinforce_config
+from sb3_ext.policy_gradient.defaults import FallingRate, reinforce_defaults
 from sb3_ext.policy_gradient.episodes import Episodes, affordable_episode_steps
-from sb3_ext.policy_gradient.estimator import gradient_variance, step_policy
+from sb3_ext.policy_gradient.estimator import count_samples, gradient_variance, step_policy
 from sb3_ext.policy_gradient.losses import normalized
 from sb3_ext.policy_gradient.policy_choice import POLICY_ALIASES, choose_policy_class, policy_arguments, policy_defaults
 from sb3_ext.policy_gradient.returns import differential_returns, reward_to_go, trajectory_returns
 from sb3_ext.policy_gradient.rollout import Rollout
 from sb3_ext.policy_gradient.sampler import CALLS_TO_REPAY, MAX_COMPILED_WEIGHTS, current_sampler
 from sb3_ext.policy_gradient.score_policy import ScorePolicy, acts_as_built
+from sb3_ext.policy_gradient.units import EarlierObservations, ReturnScale
 
 SelfREINFORCE = TypeVar("SelfREINFORCE", bound="REINFORCE")
 
@@ -42,8 +45,8 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
     :param policy: "MlpPolicy", "CnnPolicy" or "MultiInputPolicy", which give a ``SoftmaxPolicy`` or a
         ``GaussianPolicy`` to suit the action space; or an ``ActorCriticPolicy`` class
     :param env: The environment to learn from, or its id
-    :param learning_rate: A number, or a function of the progress remaining (from 1 to 0). By default it falls
-        linearly from 3e-3, or 3e-4 on images, to a tenth of that
+    :param learning_rate: A number, or a function of the progress remaining (from 1 to 0). By default it starts
+        at 3e-3 (less for a CNN, up to 0.2 for a linear policy) and falls with the model's count of updates
     :param n_episodes: Whole episodes per update: each env gives ⌈n_episodes / n_envs⌉, then all start afresh. By
         default, as many as make 1000 steps at the previous rollout's mean length
     :param n_steps: Steps per env and update, for ``returns="average_reward"``; 128 by default
@@ -59,7 +62,8 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
     :param vf_coef: Weight of the learned baseline's loss; 0.5 by default
     :param vf_steps: Gradient steps on the learned baseline after each policy step, on minibatches of 200 env
         steps or more; 5 by default
-    :param max_grad_norm: The norm that gradients are clipped to, or None
+    :param max_grad_norm: The norm that gradients are clipped to. By default they are not, since clipping
+        discounts rare large outcomes
     :param log_gradient_variance: Log ``train/gradient_variance``, the total variance of one episode's estimate
     :param accelerate: "auto", "always" (raises when it cannot) or "never": whether acting is compiled on a CPU, or
         runs as a CUDA graph
@@ -69,6 +73,11 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
     :param verbose: 0 for no output, 1 for information, 2 for debug messages
     :param seed: Seed for the pseudo random generators
     :param device: The device to run on; "auto" takes a GPU if there is one
+    :param normalize_observations: Standardize the observations inside the policy, with statistics that are saved
+        with it. On by default, except for large images, your own policy class, features extractor or ``features``,
+        and a linear policy without a bias
+    :param normalize_returns: Divide Gₜ − B by its size in earlier rollouts, so that the unit of reward does not
+        matter; on by default
     :param _init_setup_model: Whether to build the network at once
     """
 
@@ -92,7 +101,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         ent_coef: float = 0.0,
         vf_coef: float | None = None,
         vf_steps: int | None = None,
-        max_grad_norm: float | None = 0.5,
+        max_grad_norm: float | None = None,
         log_gradient_variance: bool = False,
         accelerate: str = "auto",
         stats_window_size: int = 100,
@@ -101,6 +110,8 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         verbose: int = 0,
         seed: int | None = None,
         device: th.device | str = "auto",
+        normalize_observations: bool | None = None,
+        normalize_returns: bool | None = None,
         _init_setup_model: bool = True,
     ) -> None:
         arguments = given_arguments(locals())
@@ -110,6 +121,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             policy, env, gae_lambda=1.0, use_sde=False, sde_sample_freq=-1, _init_setup_model=False, **inherited
         )
         self._runner, self._episodes = Runner(CALLS_TO_REPAY, MAX_COMPILED_WEIGHTS), Episodes()
+        self._return_scale, self._earlier_observations = ReturnScale(), EarlierObservations()
         #: The running means that the baselines learn. They are saved with the weights.
         self._means: defaultdict[str, RunningMean] = defaultdict(RunningMean)
         self._finish_construction(arguments)
@@ -117,7 +129,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
     # Building
 
     def _make_defaults(self) -> dict[str, Any]:
-        return reinforce_defaults(self.observation_space)
+        return reinforce_defaults(self.observation_space, self.policy_class, self._given["policy_kwargs"] or {})
 
     def _configure(self, given: Mapping[str, Any]) -> Config:
         return reinforce_config(given, self._defaults, self.n_envs)
@@ -133,6 +145,13 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         policy = policy_class(space, self.action_space, self.lr_schedule, **policy_arguments(defaults, policy_kwargs))
         if policy.use_sde:
             raise ValueError("use_sde (True) is not supported: REINFORCE needs independent noise at every step")
+        if self._config.normalize_observations:
+            if not isinstance(policy, ScorePolicy):
+                raise ValueError(
+                    f"normalize_observations (True) cannot apply to {policy_class.__name__}; "
+                    "use a SoftmaxPolicy or a GaussianPolicy, or VecNormalize"
+                )
+            policy.add_normalizer()
         self.policy = policy.to(self.device)
         if policy.features_extractor_class is FlattenExtractor:
             self._maybe_recommend_cpu(policy_class.__name__)
@@ -177,6 +196,11 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         :return: The model
         """
         self._config, episodes = self.config, self._episodes
+        if self._config.given["normalize_observations"] and not self._normalizes():
+            raise ValueError(
+                "normalize_observations (True) cannot apply: the policy's weights were set for raw observations; "
+                "leave it unset"
+            )
         if reset_num_timesteps:
             episodes.open_rollout = None
         if self._return_to_env(reset_num_timesteps) and episodes.open_rollout is not None:
@@ -203,6 +227,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
                 if log_interval is not None and iteration % log_interval == 0:
                     self.dump_logs(iteration)
                 self.train()
+                self._fit_inputs()
         self._diagnostics.check_rewards()
         callback.on_training_end()
         return self
@@ -250,6 +275,9 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
                 return False
 
         rollout_buffer.close()
+        if self._normalizes() and not self.policy.normalizer.n_seen:  # type: ignore[union-attr]
+            # The policy still ignores its input, so it stays the one that acted, and can learn from this rollout.
+            self._fit_normalizer()
         self._compute_advantages()
         callback.update_locals(locals())
         callback.on_rollout_end()
@@ -276,6 +304,8 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             self._collector.note_reset(env)
         buffer.reset(quota, episodic=episodic, masked=self._collector.masks is not None)
         self._episodes.open_rollout = buffer
+        if buffer.masked and isinstance(self.policy, ScorePolicy):
+            self.policy.add_mask_model()
         self._note_inputs(self._collector.masks)
 
     def _require_episodes_to_end(self, buffer: EpisodeBuffer, limit: int) -> None:
@@ -329,22 +359,64 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         buffer.values = baseline.values(rollout)
         buffer.returns = returns.astype(np.float32)
         buffer.advantages = (returns - buffer.values).astype(np.float32)
+        if isinstance(baseline, ValueBaseline):
+            self._diagnostics.note_values(buffer.values, buffer.returns, self._config.gamma)
+
+    def _normalizes(self) -> bool:
+        policy = self.policy
+        return self._config.normalize_observations and isinstance(policy, ScorePolicy) and policy.can_normalize()
+
+    def _fit_normalizer(self) -> None:
+        buffer = self.rollout_buffer
+        policy: Any = self.policy
+        if policy.normalizer.keys:
+            obs = self._earlier_observations.joined_with(buffer.observations, self._random.generator)
+            policy.normalizer.take_in(policy.preprocess(buffer.tensors(obs, slice(None))), buffer.size())
+
+    def _fit_inputs(self) -> None:
+        """This comes after the update, whose gradient must be that of the policy that acted."""
+        if self._normalizes():
+            self._fit_normalizer()
+        if self.rollout_buffer.masked:
+            self.policy.set_training_mode(False)
+            self._rollout().fit_mask_model()
+
+    def _learning_rates(self) -> tuple[float, float]:
+        """The policy's and the baseline's."""
+        if isinstance(rate := self._config.learning_rate, FallingRate):
+            return rate.after(self._n_updates)
+        rate = self.lr_schedule(self._current_progress_remaining)
+        return rate, rate
+
+    def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
+        rate, _ = self._learning_rates()
+        self.logger.record("train/learning_rate", rate)
+        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
+            update_learning_rate(optimizer, rate)
 
     def train(self) -> None:
         """Take one policy gradient step on the rollout, then fit the baseline to it."""
         config, buffer, rollout, baseline = self.config, self.rollout_buffer, self._rollout(), self._baseline()
         require_finite("return minus its baseline", buffer.advantages)
         self._update_learning_rate(self.policy.optimizer)
-        advantages = normalized(buffer.advantages) if config.normalize_advantage else buffer.advantages
+        unit, divisor = 1.0, float(count_samples(buffer))
+        if config.normalize_returns:
+            unit, divisor = self._return_scale.next(buffer.advantages, count_samples(buffer))
+        advantages = buffer.advantages / np.float32(unit)
+        if config.normalize_advantage:
+            advantages, unit = normalized(advantages), 1.0
 
         # Scores are those of the policy that acted, so they come before the step and in evaluation mode.
         self.policy.set_training_mode(False)
         weights = baseline.optimal_weights(rollout) if config.optimal_baseline else None
         if config.log_gradient_variance and len(buffer.trajectory_lengths) > 1:
-            self.logger.record("train/gradient_variance", gradient_variance(rollout, advantages))
+            self.logger.record("train/gradient_variance", gradient_variance(rollout, advantages) * unit**2)
 
         self.policy.set_training_mode(buffer.size() > 1)
-        statistics = step_policy(rollout, advantages, config.ent_coef)
+        statistics = step_policy(rollout, advantages, config.ent_coef, divisor)
+        policy_rate, baseline_rate = self._learning_rates()
+        if baseline_rate != policy_rate:
+            update_learning_rate(self.policy.optimizer, baseline_rate)
         statistics |= baseline.fit(rollout, weights)
 
         self._n_updates += 1

@@ -58,6 +58,16 @@ class Rollout:
             _, log_probs, entropy = policy.evaluate_actions(batch.observations, actions)
         return log_probs, -log_probs if entropy is None else entropy
 
+    def fit_mask_model(self) -> None:
+        """Teach the policy this rollout's masks, if it has any."""
+        policy, buffer = self.policy, self.buffer
+        if buffer.masked and acts_as_built(policy) and policy.mask_model is not None:
+            for rows in self._pieces(buffer.size()):
+                batch = buffer.samples(rows)
+                with th.no_grad():
+                    features = policy.vf_features(batch.observations)
+                policy.mask_model.fit(features, batch.action_masks)  # type: ignore[arg-type]
+
     def squared_score_norms(self, lengths: np.ndarray, coefficients: np.ndarray | None = None) -> np.ndarray:
         """‖Σₜ cₜ ∇log π(aₜ|sₜ)‖² for each group of consecutive steps.
 
@@ -83,7 +93,7 @@ class Rollout:
         norm = nn.utils.get_total_norm([parameter.grad for parameter in parameters])
         size = norm.item()
         if not math.isfinite(size):
-            raise ValueError(f"The gradient's norm is {size}; lower learning_rate, or scale rewards with VecNormalize")
+            raise ValueError(f"The gradient's norm is {size}; lower learning_rate, or set normalize_returns=True")
         if self.max_grad_norm is not None and size > self.max_grad_norm:
             nn.utils.clip_grads_with_norm_(parameters, self.max_grad_norm, norm)
         self.policy.optimizer.step()

@@ -3,6 +3,7 @@
 import copy
 import math
 from abc import abstractmethod
+from collections.abc import Mapping
 from typing import Any, TypeGuard
 
 import cloudpickle  # type: ignore[import-untyped]
@@ -10,18 +11,21 @@ import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.distributions import Distribution
-from stable_baselines3.common.policies import ActorCriticPolicy, BaseModel
-from stable_baselines3.common.preprocessing import is_image_space
+from stable_baselines3.common.policies import ActorCriticPolicy
+from stable_baselines3.common.preprocessing import is_image_space, preprocess_obs
 from stable_baselines3.common.torch_layers import BaseFeaturesExtractor, CombinedExtractor, FlattenExtractor, NatureCNN
 from stable_baselines3.common.type_aliases import PyTorchObs, Schedule
 from torch import nn
 
 from sb3_ext.acceleration import overrides
+from sb3_ext.acting.masks import option_counts
 from sb3_ext.arguments import require_choice
 from sb3_ext.nn.encoders import default_encoder
 from sb3_ext.observations import Observation, in_dtype_of, map_parts, parts_of, single_precision, widened
 from sb3_ext.persistence import atomic_write
+from sb3_ext.policy_gradient.mask_model import MaskModel
 from sb3_ext.policy_gradient.scores import actor_parameters, group_gradients
+from sb3_ext.policy_gradient.units import RunningNormalizer
 from sb3_ext.policy_gradient.value_head import ValueHead
 
 
@@ -97,6 +101,9 @@ class ScorePolicy(ActorCriticPolicy):
             optimizer_class=optimizer_class,
             optimizer_kwargs=optimizer_kwargs,
         )
+        # REINFORCE adds and fits these two. Under another algorithm they come only with weights that have them.
+        self.normalizer: RunningNormalizer | None = None
+        self.mask_model: MaskModel | None = None
 
     @abstractmethod
     def _check_action_space(self, action_space: spaces.Space) -> None:
@@ -144,8 +151,85 @@ class ScorePolicy(ActorCriticPolicy):
         if not self.bias:
             self.action_net.register_parameter("bias", None)
 
+    def _new_normalizer(self) -> RunningNormalizer:
+        return RunningNormalizer(self.observation_space, self.vf_features_extractor).to(self.device)
+
+    def _new_mask_model(self) -> MaskModel:
+        return MaskModel(self.features_dim, sum(option_counts(self.action_space))).to(self.device)
+
+    def add_normalizer(self) -> None:
+        """Prepare a new policy for standardized observations. It ignores them all until its first update."""
+        self.normalizer = self._new_normalizer()
+        if self.normalizer.keys:
+            nn.init.zeros_(next(self.action_net.parameters()))
+            # An observation that never varies becomes 0, and a network of zeros throughout would get no gradient.
+            for layers in (self.mlp_extractor.policy_net, self.mlp_extractor.value_net):
+                for first in layers[:1]:
+                    nn.init.normal_(first.bias, std=math.sqrt(2 / first.out_features))
+
+    def add_mask_model(self) -> None:
+        """Prepare to learn the masks, unless that has been done."""
+        if self.mask_model is None:
+            self.mask_model = self._new_mask_model()
+
+    def can_normalize(self) -> bool:
+        """False if the weights were made for raw observations, so that standardizing these would spoil them."""
+        if self.normalizer is None:
+            return False
+        last_layers = (next(head.parameters()) for head in (self.action_net, self.value_net))
+        return bool(self.normalizer.n_seen) or not self.normalizer.keys or not any(map(th.any, last_layers))
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False) -> Any:
+        """As in torch. The observations' statistics and the model of the masks come and go with the weights.
+
+        :param state_dict: The weights
+        :param strict: Whether everything is replaced
+        :param assign: Whether to keep the given tensors instead of copying them
+        """
+        for name, make in (("normalizer", self._new_normalizer), ("mask_model", self._new_mask_model)):
+            is_wanted, is_there = any(key.startswith(f"{name}.") for key in state_dict), getattr(self, name) is not None
+            if is_wanted != is_there and (is_wanted or strict):
+                setattr(self, name, make() if is_wanted else None)
+        return super().load_state_dict(state_dict, strict, assign)
+
+    def preprocess(self, obs: PyTorchObs) -> PyTorchObs:
+        """SB3's preprocessing: floats, with one-hot codes for discrete parts.
+
+        :param obs: A batch of observations
+        """
+        return preprocess_obs(obs, self.observation_space, normalize_images=self.normalize_images)
+
+    def _encode(self, obs: PyTorchObs, extractor: nn.Module) -> th.Tensor:
+        obs, normalizer = self.preprocess(obs), self.normalizer
+        return extractor(obs if normalizer is None else normalizer(obs))
+
     def _pi_features(self, obs: PyTorchObs) -> th.Tensor:
-        return BaseModel.extract_features(self, obs, self.pi_features_extractor)
+        return self._encode(obs, self.pi_features_extractor)
+
+    def vf_features(self, obs: PyTorchObs) -> th.Tensor:
+        """What the baseline's layers and the model of the masks read.
+
+        :param obs: A batch of observations
+        """
+        return self._encode(obs, self.vf_features_extractor)
+
+    def predict_values(self, obs: PyTorchObs) -> th.Tensor:
+        """As in SB3.
+
+        :param obs: A batch of observations
+        :return: The baseline, (batch, 1)
+        """
+        return self.value_net(self.mlp_extractor.forward_critic(self.vf_features(obs)))
+
+    def _logits(self, obs: PyTorchObs, action_masks: th.Tensor | None) -> th.Tensor:
+        """Of discrete actions, under the given masks or else the learned ones."""
+        logits = self.action_net(self._latent_pi(obs))
+        choices: Any = self.action_dist
+        if action_masks is not None:
+            return choices.mask(logits, action_masks)
+        if self.mask_model is None:
+            return logits
+        return choices.shift(logits, self.mask_model(self.vf_features(obs)).detach())
 
     def _latent_pi(self, obs: PyTorchObs) -> th.Tensor:
         return self.mlp_extractor.forward_actor(self._pi_features(obs))
@@ -160,8 +244,8 @@ class ScorePolicy(ActorCriticPolicy):
         :return: The shared features, or the policy's and the baseline's
         """
         if self.share_features_extractor:
-            return super().extract_features(obs, features_extractor)
-        return self._pi_features(obs), BaseModel.extract_features(self, obs, self.vf_features_extractor)
+            return self._encode(obs, self.features_extractor if features_extractor is None else features_extractor)
+        return self._pi_features(obs), self.vf_features(obs)
 
     def set_training_mode(self, mode: bool) -> None:
         """As in SB3.
@@ -176,16 +260,16 @@ class ScorePolicy(ActorCriticPolicy):
         """π(·|s).
 
         :param obs: A batch of observations
-        :param action_masks: As in ``predict``; forbidden actions get no probability
+        :param action_masks: As in ``predict``; forbidden actions get no probability. Without them, a policy that
+            trained with masks uses those that it has learned
         :return: A distribution over the env's own actions
         """
-        latent = self._latent_pi(obs)
-        if action_masks is None:
-            return self._get_action_dist_from_latent(latent)
-        if not isinstance(action_masks, th.Tensor):
-            action_masks = th.as_tensor(self.check_masks(action_masks, len(latent)), device=self.device)
+        if action_masks is None and self.mask_model is None:
+            return self._get_action_dist_from_latent(self._latent_pi(obs))
+        if action_masks is not None and not isinstance(action_masks, th.Tensor):
+            action_masks = th.as_tensor(self.check_masks(action_masks, len(parts_of(obs)[0])), device=self.device)
         choices: Any = self.action_dist
-        return choices.proba_distribution(choices.mask(self.action_net(latent), action_masks.bool()))
+        return choices.proba_distribution(self._logits(obs, None if action_masks is None else action_masks.bool()))
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = False) -> th.Tensor:
         if deterministic and acts_as_built(self):

@@ -7,6 +7,8 @@ from gymnasium import spaces
 from stable_baselines3.common.callbacks import BaseCallback
 
 ONE = np.ones(1, dtype=np.float32)
+#: The textbook's estimator, in the env's own units.
+RAW = {"normalize_observations": False, "normalize_returns": False}
 
 
 class Bandit(gym.Env):

@@ -109,7 +109,7 @@ def test_nan_is_named_and_the_model_carries_on(where):
 
 
 def test_a_gradient_that_overflows_never_reaches_the_weights():
-    model = REINFORCE("MlpPolicy", Bandit((1e30, 1e30)), seed=0)
+    model = REINFORCE("MlpPolicy", Bandit((1e30, 1e30)), normalize_returns=False, seed=0)
     before = weights(model)
     with pytest.raises(ValueError, match="gradient's norm"):
         model.learn(1)
@@ -127,7 +127,8 @@ def test_no_float64_reaches_the_network():
 
     env = AnySpaces(spaces.Box(-1, 1, (3,), np.float64), spaces.Box(-1, 1, (2,), np.float64))
     with Dtypes():
-        model = REINFORCE("MlpPolicy", env, n_episodes=4, optimal_baseline=True, log_gradient_variance=True, seed=0)
+        settings = {"optimal_baseline": True, "log_gradient_variance": True, "normalize_observations": False}
+        model = REINFORCE("MlpPolicy", env, n_episodes=4, seed=0, **settings)
         model.learn(30).policy.score(np.zeros(3), model.predict(np.zeros(3))[0].astype(np.float64))
     assert th.float32 in Dtypes.seen and th.float64 not in Dtypes.seen
 
@@ -149,7 +150,7 @@ def test_the_loss_uses_the_masks_that_the_agent_acted_under():
     env.action_masks = lambda: [True, False, True]
     policy_kwargs = {"features": arms(3), "optimizer_class": th.optim.SGD}
     model = REINFORCE(
-        LinearSoftmaxPolicy, env, 1.0, 1, baseline="none", max_grad_norm=None, policy_kwargs=policy_kwargs
+        LinearSoftmaxPolicy, env, 1.0, 1, baseline="none", normalize_returns=False, policy_kwargs=policy_kwargs
     )
     assert model.learn(1).policy.theta.abs().tolist() == pytest.approx([0.5, 0, 0.5])
 

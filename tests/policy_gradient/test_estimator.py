@@ -61,7 +61,7 @@ def test_the_expected_update_is_the_exact_gradient(returns, gamma, baseline):
     (exact,) = th.autograd.grad(probabilities @ th.tensor([1.0, 0.5, 0.5 + 4 * gamma]), theta)
 
     policy_kwargs = {"features": fork_features, "optimizer_class": th.optim.SGD, "net_arch": []}
-    settings = {"returns": returns, "gamma": gamma, "max_grad_norm": None, "policy_kwargs": policy_kwargs}
+    settings = {"returns": returns, "gamma": gamma, "normalize_returns": False, "policy_kwargs": policy_kwargs}
     model = REINFORCE(LinearSoftmaxPolicy, Fork(), 0.1, n_episodes=2, seed=0, **settings, **baseline)
     hold_still(model, FORK_THETA)
     model.learn(12)
@@ -134,7 +134,7 @@ def test_one_episode_of_one_step_with_normalized_advantages_stays_finite():
 
 def sgd_step(rewards, **settings):
     policy_kwargs = {"features": arms(2), "optimizer_class": th.optim.SGD}
-    settings = {"baseline": "none", "max_grad_norm": None, "policy_kwargs": policy_kwargs} | settings
+    settings = {"baseline": "none", "normalize_returns": False, "policy_kwargs": policy_kwargs} | settings
     model = REINFORCE(LinearSoftmaxPolicy, Bandit(rewards), 1.0, 20, seed=0, **settings)
     model.policy.theta[0] = 1.0
     return model.learn(1).policy.theta - th.tensor([1.0, 0])

@@ -55,7 +55,9 @@ def test_it_trains_on_every_kind_of_observation(alias, space, extractor):
     before = weights(model)
     model.learn(1)
     assert type(model.policy.features_extractor).__name__ == extractor
-    assert model.lr_schedule(1) == (3e-3 if isinstance(space, spaces.Discrete | spaces.MultiDiscrete) else 3e-4)
+    is_large = space is IMAGES or extractor == "CombinedExtractor"
+    assert model.lr_schedule(1) == (3e-4 if is_large else 1e-3 if "Grid" in extractor else 3e-3)
+    assert model.normalize_observations != is_large
     assert len(model.rollout_buffer.final_observations()[0]) > 0
     assert np.isfinite(weights(model)).all() and (weights(model) != before).any()
 
@@ -91,7 +93,7 @@ def test_the_env_gets_the_clipped_action_and_the_update_uses_the_sample():
     env, seen = AnySpaces(action_space=spaces.Box(-0.1, 0.1, (1,))), []
     policy_kwargs = {"net_arch": [], "std": 2.0, "learn_std": False, "optimizer_class": th.optim.SGD}
     model = REINFORCE(
-        "MlpPolicy", env, 1.0, 1, baseline="none", max_grad_norm=None, policy_kwargs=policy_kwargs, seed=0
+        "MlpPolicy", env, 1.0, 1, baseline="none", normalize_returns=False, policy_kwargs=policy_kwargs, seed=0
     )
     model.policy.action_net.weight.data.zero_()
     model.learn(1, Calls(step=lambda callback: seen.append(callback.locals["actions"].item())))

@@ -15,7 +15,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.acceleration.compiled import has_compiler
 from sb3_ext.persistence.files import read_attributes
 from sb3_ext.policy_gradient import REINFORCE, sampler
-from tests.policy_gradient.envs import Bandit, Calls, Counter, LinearQuadratic, Masked, stop_at, weights
+from tests.policy_gradient.envs import RAW, Bandit, Calls, Counter, LinearQuadratic, Masked, stop_at, weights
 
 needs_compiler = pytest.mark.skipif(not has_compiler(), reason="no C++ compiler")
 
@@ -194,7 +194,7 @@ def test_a_default_gamma_follows_the_returns_and_a_given_one_stays():
     ids=str,
 )
 def test_the_parameters_include_the_running_means(settings, through_a_file):
-    source, other = (REINFORCE("MlpPolicy", Counter(3), 0.01, **settings) for _ in range(2))
+    source, other = (REINFORCE("MlpPolicy", Counter(3), 0.01, **settings, **RAW) for _ in range(2))
     source.learn(12).save(file := io.BytesIO())
     other.set_parameters(file if through_a_file else source.get_parameters())
     assert other.get_parameters()["running_means"] == source.get_parameters()["running_means"]

@@ -152,7 +152,7 @@ def test_a_subclass_can_write_its_own_train_on_the_buffer():
 
     def run(algorithm):
         return weights(
-            algorithm("MlpPolicy", AnySpaces(), 1e-3, 4, baseline="none", max_grad_norm=None, seed=0).learn(80)
+            algorithm("MlpPolicy", AnySpaces(), 1e-3, 4, baseline="none", normalize_returns=False, seed=0).learn(80)
         )
 
     np.testing.assert_allclose(run(Textbook), run(REINFORCE), atol=1e-5)
