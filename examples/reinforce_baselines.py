@@ -7,6 +7,7 @@ from pathlib import Path
 import matplotlib.pyplot as plt
 import numpy as np
 from matplotlib.ticker import EngFormatter
+from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.policy_gradient import REINFORCE
 
@@ -31,7 +32,10 @@ class Recorded(REINFORCE):
 
 
 def run(settings: dict, seed: int, steps: int) -> np.ndarray:
-    model = Recorded("MlpPolicy", "CartPole-v1", log_gradient_variance=True, seed=seed, device="cpu", **settings)
+    # The estimator in the env's own units, as in the textbook.
+    settings = settings | {"normalize_observations": False, "normalize_returns": False, "max_grad_norm": 0.5}
+    rate = LinearSchedule(3e-3, 3e-4, 1.0)
+    model = Recorded("MlpPolicy", "CartPole-v1", rate, log_gradient_variance=True, seed=seed, device="cpu", **settings)
     model.history = []
     return np.array(model.learn(steps).history)
 

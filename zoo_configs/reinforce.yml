@@ -6,10 +6,7 @@ default:
 
 CartPole-v1:
   policy: MlpPolicy
-  n_timesteps: 300_000
-  n_envs: 4
-  normalize_advantage: true
-  learning_rate: lin_3e-3
+  n_timesteps: 150_000
 
 Acrobot-v1:
   policy: MlpPolicy
@@ -17,6 +14,9 @@ Acrobot-v1:
   n_envs: 4
   normalize: {norm_obs: true, norm_reward: false}
   normalize_advantage: true
+  normalize_observations: false
+  normalize_returns: false
+  max_grad_norm: 0.5
   learning_rate: lin_3e-3
 
 LunarLander-v3:
@@ -27,6 +27,9 @@ LunarLander-v3:
   vf_steps: 10
   normalize: {norm_obs: true, norm_reward: false}
   normalize_advantage: true
+  normalize_observations: false
+  normalize_returns: false
+  max_grad_norm: 0.5
   learning_rate: lin_3e-3
 
 # With a narrower Gaussian at first, the pendulum mostly learns to spin.
@@ -36,6 +39,9 @@ Pendulum-v1:
   n_envs: 5
   normalize: true
   normalize_advantage: true
+  normalize_observations: false
+  normalize_returns: false
+  max_grad_norm: 0.5
   learning_rate: lin_6e-3
   gamma: 0.95
   vf_steps: 30
@@ -51,6 +57,9 @@ LunarLanderContinuous-v3: &continuous
   n_timesteps: 1_000_000
   normalize: true
   normalize_advantage: true
+  normalize_observations: false
+  normalize_returns: false
+  max_grad_norm: 0.5
   learning_rate: lin_3e-3
 BipedalWalker-v3: *continuous
 InvertedDoublePendulum-v5: *continuous

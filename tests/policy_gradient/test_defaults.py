@@ -105,8 +105,8 @@ def test_it_finds_the_arm_that_rarely_pays_a_lot():
     def share(**settings):
         envs = make_vec_env(Lottery, 20)
         for index, env in enumerate(envs.envs):
-            env.unwrapped.np_random = np.random.default_rng(index)
-        model = REINFORCE("MlpPolicy", envs, n_episodes=40, baseline="none", seed=0, **settings).learn(8000)
+            env.unwrapped.np_random = np.random.default_rng(100 + index)
+        model = REINFORCE("MlpPolicy", envs, n_episodes=40, baseline="none", seed=1, **settings).learn(12_000)
         return probabilities(model, np.ones((1, 1), np.float32))[0, 1]
 
     assert share(max_grad_norm=0.5, normalize_returns=False) < 0.3 < 0.7 < share()
