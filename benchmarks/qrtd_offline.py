@@ -100,14 +100,14 @@ def record(task: Task, n_rows: int, seed: int) -> Transitions:
     return Transitions(*map(np.array, zip(*steps, strict=True)))
 
 
-def measure(task: Task, seed: int, n_rows: int, n_updates: int, n_episodes: int = 1000) -> dict[str, float]:
+def measure(task: Task, seed: int, n_rows: int, n_updates: int, n_episodes: int = 2000) -> dict[str, float]:
     """The errors in a start state that is not in the logs, unless the task has only one."""
     agent, start = Scripted(task.agent, seed + 200), 1000 + seed
     model = QRTD("MlpPolicy", task.make_env(), agent, gamma=task.gamma, seed=seed, device="cpu")
     model.learn_offline(record(task, n_rows, seed), n_updates)
     obs = task.make_env().reset(seed=start)[0]
     returns = np.sort(sample_returns(task.make_env, agent, task.gamma, n_episodes, start))
-    loggers = sample_returns(task.make_env, Scripted(task.logger, seed + 300), task.gamma, n_episodes // 5, start)
+    loggers = sample_returns(task.make_env, Scripted(task.logger, seed + 300), task.gamma, n_episodes // 10, start)
     errors = {
         "value": model.value(obs) - returns.mean(),
         "CVaR": model.cvar(obs, ALPHA) - returns[: round(ALPHA * n_episodes)].mean(),

@@ -17,7 +17,7 @@ from sb3_ext.acting.masks import option_counts
 from sb3_ext.acting.stepping import innermost
 from sb3_ext.arguments import require_number
 from sb3_ext.config import Config, given_arguments
-from sb3_ext.evaluation.config import default_rate_share, qrtd_config, qrtd_defaults, qrtd_objective
+from sb3_ext.evaluation.config import default_rate, qrtd_config, qrtd_defaults, qrtd_objective
 from sb3_ext.evaluation.following import Follower, as_predictor, check_normalizer, takes_masks
 from sb3_ext.evaluation.logs import AgentLogs, WeighedOffline
 from sb3_ext.evaluation.policies import QRTD_POLICIES, MlpPolicy
@@ -80,6 +80,7 @@ class QRTD(ReplayAlgorithm):
     :param kappa: the Huber threshold, in units of reward. Only 0 converges to the true quantiles.
     :param normalize_observations: bring the inputs to standard units inside the network. It is on by default, except
         on Atari-sized images and with a features extractor of your own.
+    :param layer_norm: normalise the hidden layers. It is on by default, except on Atari-sized images.
     :param weight_averaging: the answers come from the weights' average over at most so many updates; 1,000 by default
     :param max_grad_norm: the bound on the gradient's norm, or None for none
     :param stats_window_size: the number of episodes that logged means are taken over
@@ -119,6 +120,7 @@ class QRTD(ReplayAlgorithm):
         target_update_interval: int = 100,
         kappa: float = 0.0,
         normalize_observations: bool | None = None,
+        layer_norm: bool | None = None,
         weight_averaging: int | None = None,
         max_grad_norm: float | None = None,
         stats_window_size: int = 100,
@@ -163,7 +165,7 @@ class QRTD(ReplayAlgorithm):
             counting = {"counts_rare_outcomes": policy_kwargs.get("counts_rare_outcomes", True)}
             self._defaults["policy"] = policy_defaults(space, self.policy_class, policy_kwargs) | counting
         arguments = policy_kwargs | self._defaults["policy"]
-        arguments["normalize_observations"] = self._config.normalize_observations
+        arguments |= {name: self._config.values[name] for name in ("normalize_observations", "layer_norm")}
         arguments["averages_weights"] = bool(self._config.weight_averaging)
         return self.policy_class(space, self.action_space, self.lr_schedule, **arguments)
 
@@ -172,7 +174,7 @@ class QRTD(ReplayAlgorithm):
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         if self._config.given["learning_rate"] is not None:
             return super()._update_learning_rate(optimizers)
-        rate = self._config.learning_rate * default_rate_share(self._learner.n_updates)
+        rate = default_rate(self._defaults, self._learner.n_updates)
         self.logger.record("train/learning_rate", rate)
         update_learning_rate(self.policy.optimizer, rate)
 

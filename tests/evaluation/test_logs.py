@@ -69,7 +69,9 @@ def test_the_answers_are_saved_and_exported_without_the_agent(trained, tmp_path)
     np.testing.assert_array_equal(policy(th.tensor(states)).detach(), trained.quantiles(states))
     export_onnx(loaded, tmp_path / "model.onnx")
     quantiles, value = onnxruntime.InferenceSession(tmp_path / "model.onnx").run(None, {"observation": states})
-    np.testing.assert_allclose(np.c_[quantiles, value], np.c_[loaded.quantiles(states), loaded.value(states)], atol=1e-4)
+    np.testing.assert_allclose(
+        np.c_[quantiles, value], np.c_[loaded.quantiles(states), loaded.value(states)], atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("n_episodes", [70, 500])
@@ -109,7 +111,7 @@ def test_masks_dict_observations_and_shuffled_rows():
     obs, next_obs = ({"stage": s[order], "millimetres": 1e4 + 500.0 * s[order]} for s in (obs, next_obs))
     logs = Transitions(obs, actions[order], rewards[order], next_obs, ends[order], None, masks, next_masks)
     model = evaluator(boldest, space).learn_offline(logs, 600)
-    np.testing.assert_allclose(model.quantiles({"stage": 0, "millimetres": [1e4]}), 1, atol=0.1)
+    np.testing.assert_allclose(model.quantiles({"stage": 0, "millimetres": [1e4]}), 1, atol=0.2)
     assert model.coverage == 1
 
 

@@ -150,7 +150,7 @@ def test_an_outcome_too_rare_for_the_quantiles_counts_in_value_and_cvar(jackpot)
     model = QRTD.from_spaces("MlpPolicy", spaces.Discrete(1), spaces.Discrete(1), seed=0, device="cpu")
     for step in range(3000):
         model.observe(0, 0, jackpot * (step % 125 == 0), 0, True, False)
-    np.testing.assert_allclose(model.quantiles(0), 0, atol=15)
+    np.testing.assert_allclose(model.quantiles(0), 0, atol=0.03 * abs(jackpot))
     assert model.value(0) == pytest.approx(jackpot / 125, abs=2.5)
     assert model.cvar(0, 0.1) == pytest.approx(min(jackpot, 0) / 12.5, abs=25)
 
@@ -202,6 +202,7 @@ def test_short_calls_and_a_loop_of_your_own_learn_what_one_long_call_does():
         np.testing.assert_allclose(model.quantiles(np.arange(2)), whole.quantiles(np.arange(2)), atol=0.01)
 
 
+@pytest.mark.filterwarnings("ignore:learn.60. will make no update")
 def test_short_calls_that_each_start_a_new_run_learn_too():
     model = QRTD("MlpPolicy", Lottery(), Always(), policy_kwargs={"n_quantiles": 4}, seed=0, device="cpu")
     for _ in range(30):
