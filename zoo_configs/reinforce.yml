@@ -50,6 +50,10 @@ Pendulum-v1:
 InvertedPendulum-v5:
   policy: MlpPolicy
   n_timesteps: 300_000
+  normalize_observations: false
+  normalize_returns: false
+  max_grad_norm: 0.5
+  learning_rate: lin_3e-3_3e-4
 
 # A starting point for harder continuous tasks; not tuned.
 LunarLanderContinuous-v3: &continuous
