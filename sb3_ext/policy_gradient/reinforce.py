@@ -317,11 +317,11 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
             )
 
     def _take_step(self, env: VecEnv, buffer: EpisodeBuffer, step: tuple) -> None:
-        *_, new_obs, dones, infos, _ = step
+        obs, actions, rewards, new_obs, dones, infos, _ = step
         # Logging the extra episodes of envs that wait for the others would favour short ones.
         counted = buffer.active
         buffer.add(*step)
-        self._diagnostics.note(*step[:3], dones)
+        self._diagnostics.note(obs, actions, rewards, dones)
         self._last_obs, self._last_episode_starts = new_obs, dones
         self._collector.note_step(env, dones, infos)
         if len(counted) < self.n_envs:
