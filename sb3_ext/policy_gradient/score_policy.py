@@ -164,7 +164,7 @@ class ScorePolicy(ActorCriticPolicy):
             nn.init.zeros_(next(self.action_net.parameters()))
             # An observation that never varies becomes 0, and a network of zeros throughout would get no gradient.
             for layers in (self.mlp_extractor.policy_net, self.mlp_extractor.value_net):
-                for first in list(layers.children())[:1]:
+                if isinstance(first := next(layers.children(), None), nn.Linear):
                     nn.init.normal_(first.bias, std=math.sqrt(2 / first.out_features))
 
     def add_mask_model(self) -> None:
