@@ -215,6 +215,10 @@ class QRTD(ReplayAlgorithm):
             self.logger.record("train/coverage", self.coverage)
         super().train(gradient_steps, batch_size)
 
+    def dump_logs(self) -> None:
+        self.logger.record("train/return_scale", self.policy.networks[0].head.scale.item())
+        super().dump_logs()
+
     # Following the agent
 
     def _return_to_env(self, reset_num_timesteps: bool) -> bool:

@@ -13,6 +13,7 @@ from stable_baselines3.common.logger import configure
 from sb3_ext import QRTD, RainbowDQN, Transitions, export_onnx
 from sb3_ext.evaluation.coverage import coverage
 from tests.agents import STEADY, At, assert_same_weights
+from tests.envs import Noise, image_space
 from tests.evaluation.test_qrtd import Always
 
 STATES, ACTIONS = spaces.Discrete(2), spaces.Discrete(2, start=3)
@@ -124,6 +125,17 @@ def test_a_model_is_asked_with_the_masks_and_a_time_limit_is_bootstrapped_over()
         model = evaluator(agent, gamma=0.5, deterministic=True).learn_offline(logs, 500)
         first = agent.predict(0, deterministic=True)[0] - SAFE
         assert model.value(0) == pytest.approx(1 + first + reward, abs=0.1)
+
+
+def test_a_function_sees_logged_images_as_the_env_draws_them_and_learn_goes_on_from_the_logs(tmp_path):
+    env, shapes = Noise(image_space(8, 10, 3)), set()
+    images = np.random.default_rng(0).integers(256, size=(61, 8, 10, 3), dtype=np.uint8)
+    logs = Transitions(images[:-1], np.arange(60) % 2, np.ones(60), images[1:], np.zeros(60))
+    model = QRTD("CnnPolicy", env, lambda obs: shapes.add(obs.shape) or 1, batch_size=8, gamma=0.5, device="cpu")
+    model.set_logger(configure(str(tmp_path), ["csv"]))
+    model.learn_offline(logs, 3).learn(140, log_interval=1).dump_logs()
+    assert (shapes, model._n_updates > 3, model.quantiles(images[0]).shape) == ({(8, 10, 3)}, True, (32,))
+    assert "train/return_scale" in (tmp_path / "progress.csv").read_text()
 
 
 def test_a_checkpoint_resumes_exactly_and_the_logger_has_the_coverage(tmp_path):
