@@ -46,7 +46,14 @@ class _Deterministic(nn.Module):
         if self.normalization is not None:
             parts = self.normalization(parts, optional.get("n_frames"))
         obs, masks = parts if self.is_dict else parts["observation"], optional.get("action_masks")
-        if isinstance(policy, ActionValuePolicy):
+        is_q_policy = isinstance(policy, ActionValuePolicy)
+        if masks is not None:
+            # The input's default allows nothing, which stands for no mask.
+            likely = policy.likely_masks(obs) if is_q_policy else None
+            masks = masks | (
+                ~masks.any(dim=1, keepdim=True) if likely is None else ~masks.any(dim=1, keepdim=True) & likely
+            )
+        if is_q_policy:
             return policy.exported_outputs(obs, masks)
         actions = policy._predict(obs, deterministic=True) if masks is None else policy.act(obs, None, masks)
         actions = actions.reshape(-1, *policy.action_space.shape)
@@ -82,7 +89,7 @@ def _optional_inputs(model: BaseAlgorithm, masked: bool | None, normalization: N
         acts = acts_as_built(policy) or (isinstance(policy, ActionValuePolicy) and policy.chooses_actions)
         width = sum(option_counts(model.action_space))
         if width and acts:
-            defaults["action_masks"] = np.ones((1, width), bool)
+            defaults["action_masks"] = np.zeros((1, width), bool)
         elif masked:
             raise ValueError(
                 f"action_masks (True) cannot apply to {type(model).__name__}'s {type(policy).__name__}: only our "

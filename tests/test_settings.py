@@ -57,7 +57,6 @@ CHANGES = {
     "cut_windows": (False, {}),
     "exploration_half_life": (1, {}),
     "exploration_hold": (1, {}),
-    "mask_margin": (5.0, {"env": Forbidding}),
     "cql_alpha": (5.0, {"logs": True}),
 }
 #: They take effect, but leave the weights as they are.

@@ -16,7 +16,7 @@ class RewardStatistics(NamedTuple):
 
     #: The size that rewards are clipped to.
     limit: float
-    #: The root mean square of the clipped rewards: the unit of the outputs, the loss and the priorities.
+    #: Half the root mean square of the clipped rewards: the unit of the outputs, the loss and the priorities.
     scale: float
     lowest_return: float
     highest_return: float
@@ -44,4 +44,5 @@ def reward_statistics(rewards: np.ndarray, terminations: np.ndarray, gamma: floa
     limit = OUTLIER * float(np.partition(sizes, rank)[rank])
     clipped = rewards.astype(np.float64).clip(-limit, limit)
     returns = discounted_returns(clipped, gamma * ~terminations)
-    return RewardStatistics(limit, float(np.sqrt(np.mean(clipped**2))), float(returns.min()), float(returns.max()))
+    scale = float(np.sqrt(np.mean(clipped**2))) / 2
+    return RewardStatistics(limit, scale, float(returns.min()), float(returns.max()))

@@ -25,6 +25,8 @@ def centre_and_spread(samples: Tensor) -> tuple[Tensor, Tensor]:
 
     :param samples: (n, features)
     """
+    # Squares need float64's range, which not every device has.
+    samples = samples.cpu()
     median = samples.median(dim=0).values
     deviations = (samples - median).double()
     n_differing = deviations.count_nonzero(dim=0)
@@ -68,7 +70,7 @@ class BoxNormalizer(nn.Module):
         if self.channel_axis is not None:
             obs = obs.movedim(self.channel_axis + 1, -1)
         samples = obs.reshape(-1, self.centre.numel())
-        centre, spread = (part.view_as(self.centre) for part in centre_and_spread(samples))
+        centre, spread = (part.view_as(self.centre).to(obs.device) for part in centre_and_spread(samples))
         is_new = self.spread.isinf()
         self.centre.copy_(th.where(is_new, centre, self.centre.lerp(centre, share)))
         moved = th.where(is_new, spread, self.spread.lerp(spread, share))

@@ -1,4 +1,4 @@
-"""Keeps the networks in the task's units: their input statistics, output scale and support follow the replay."""
+"""Keeps the networks in the task's units: their input statistics, scale, support and masks follow the replay."""
 
 from typing import Any
 
@@ -11,6 +11,7 @@ from sb3_ext.distributions.reward_statistics import RewardStatistics, reward_sta
 from sb3_ext.observations import map_parts, parts_of
 from sb3_ext.parts import Part
 from sb3_ext.replay import PrioritizedReplayBuffer
+from sb3_ext.replay.sampler import joined
 
 #: A review looks at so many observations, or at fewer if they would have more than so many numbers.
 SAMPLE_SIZE, SAMPLE_NUMBERS = 2048, 2**22
@@ -44,7 +45,7 @@ class Calibration(Part):
     @th.no_grad()
     def review(
         self,
-        networks: Any,
+        policy: Any,
         buffers: list[Any],
         normalizer: VecNormalize | None,
         gamma: float,
@@ -52,17 +53,17 @@ class Calibration(Part):
         n_updates: int,
         rng: np.random.Generator,
     ) -> None:
-        """:param networks: the online one, the target, and any other that is to stay in the same units"""
+        networks, has_masks = policy.all_networks, any(map(_has_masks, buffers))
         online, target = networks[:2]
         self.n_transitions = sum(map(_size, buffers))
         longest = max(LONGEST_INTERVAL, self.n_transitions // TRANSITIONS_PER_UPDATE)
         interval = min(max(n_updates // 10, SHORTEST_INTERVAL), longest)
         self.next_review = n_updates + interval
         online.head.review()
-        if not online.head.follows_rewards and online.normalizer is None:
+        if not online.head.follows_rewards and online.normalizer is None and not has_masks:
             return
 
-        obs, rewards = _sample(buffers, normalizer, gamma, rng)
+        obs, masks, rewards = _sample(buffers, normalizer, gamma, rng)
         if rewards is not None and online.head.follows_rewards:
             values = None if online.head.is_linear else _state_values(target, obs, batch_size)
             for network in networks:
@@ -72,6 +73,12 @@ class Calibration(Part):
             online.normalizer.fit(online.preprocess(obs), share=2 * interval / (n_updates + 2 * interval))
             for network in networks[1:]:
                 network.normalizer.load_state_dict(online.normalizer.state_dict())
+        if masks is not None:
+            policy.learn_masks(obs, masks, rng)
+
+
+def _has_masks(buffer: Any) -> bool:
+    return isinstance(buffer, PrioritizedReplayBuffer) and "forbidden" in buffer.storage.tables
 
 
 def _size(buffer: Any) -> int:
@@ -80,8 +87,8 @@ def _size(buffer: Any) -> int:
 
 def _sample(
     buffers: list[Any], normalizer: VecNormalize | None, gamma: float, rng: np.random.Generator
-) -> tuple[Any, RewardStatistics | None]:
-    """Stored observations, drawn uniformly, and the statistics of all the rewards. Both are as the update sees them."""
+) -> tuple[Any, th.Tensor | None, RewardStatistics | None]:
+    """Observations and their masks, drawn uniformly, and the statistics of all rewards, as the update sees them."""
     size = min(SAMPLE_SIZE, max(SAMPLE_NUMBERS // spaces.flatdim(buffers[0].observation_space), 32))
     rewards, terminations = [], []
     for buffer in buffers:
@@ -94,13 +101,11 @@ def _sample(
         batch = buffers[0].sample(size, env=normalizer)
         # HER's batches have rewards that were never stored.
         sampled = batch.rewards.cpu().numpy()
-        return batch.observations, statistics or reward_statistics(sampled, np.ones(sampled.shape, bool), gamma)
-    samples = [
-        each.observations_of(rng.integers(_size(each), size=size // len(buffers)), normalizer) for each in buffers
-    ]
-    if isinstance(samples[0], dict):
-        return {key: th.cat([sample[key] for sample in samples]) for key in samples[0]}, statistics
-    return th.cat(samples), statistics
+        return batch.observations, None, statistics or reward_statistics(sampled, np.ones(sampled.shape, bool), gamma)
+    batch = joined(
+        [each.transitions(rng.integers(_size(each), size=size // len(buffers)), normalizer) for each in buffers]
+    )
+    return batch.observations, batch.action_masks, statistics
 
 
 def _state_values(network: Any, obs: Any, batch_size: int) -> th.Tensor:

@@ -35,7 +35,7 @@ def predicted_and_realised(
 
     chosen = (_SHARES * returns.size).astype(np.int64)
     indices = rows[chosen // buffer.n_envs] * buffer.n_envs + chosen % buffer.n_envs
-    values = network.distribution(buffer.observations_of(indices, normalizer)).mean().cpu().numpy()
+    values = network.distribution(buffer.transitions(indices, normalizer).observations).mean().cpu().numpy()
     if values.shape[1] == 1:
         return values[:, 0], returns[chosen]
     actions = buffer.actions.reshape(-1)[indices].astype(np.int64) - int(network.action_space.start)

@@ -19,7 +19,7 @@ from sb3_ext.replay.normalization import normalized_keys
 #: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
 UPDATES_TO_REPAY = {"recorded": 500, "compiled": 24_000, "cuda_graph": 50}
 #: Early on, the average of the weights spans this fraction of the updates so far.
-AVERAGED_SHARE = 0.1
+AVERAGED_SHARE = 0.05
 
 
 def averaging_rate(n_updates: int, longest: int) -> float:
@@ -72,9 +72,7 @@ class Learner(Part):
 
         layouts = [buffer.layout() if isinstance(buffer, PrioritizedReplayBuffer) else buffer for buffer in buffers]
         if self._calibration.is_due(self.n_updates, buffers):
-            self._calibration.review(
-                policy.all_networks, buffers, normalizer, config.gamma, batch_size, self.n_updates, rng
-            )
+            self._calibration.review(policy, buffers, normalizer, config.gamma, batch_size, self.n_updates, rng)
         runner.check(config.accelerate, networks, policy.optimizer)
         constants = (config.constants, batch_size, normalized_keys(normalizer))
         update = runner.get("update", build, constants, (layouts, normalizer))

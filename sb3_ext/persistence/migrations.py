@@ -41,7 +41,6 @@ _FORMAT_1_DEFAULTS = {
     "weight_averaging": 0,
     "exploration_hold": 1,
     "noiseless_targets": False,
-    "mask_margin": 0.0,
     "per_eps": 1e-6,
 }
 
@@ -66,6 +65,9 @@ def _from_stock(attributes: dict[str, Any]) -> None:
         kwargs = attributes["replay_buffer_kwargs"]
         attributes["replay_buffer_class"] = None
         attributes["replay_buffer_kwargs"] = {key: kwargs[key] for key in kwargs.keys() - {"n_steps", "gamma"}}
+    # Like its network, a stock QRDQN's target stays as it was.
+    if "n_quantiles" in attributes:
+        attributes["double_q"] = False
     for name in ("batch_norm_stats", "batch_norm_stats_target"):
         attributes.pop(name, None)
 

@@ -68,7 +68,6 @@ def _settle_targets(settle: Settler) -> None:
     values = settle.values
     settle.choice("double_q")
     settle.choice("noiseless_targets", unless=not values["noisy"] and "with noisy=False")
-    settle.number("mask_margin", 0)
     settle.number("cql_alpha", 0)
     is_ours = issubclass(values["replay_buffer_class"], PrioritizedReplayBuffer)
     settle.choice("cut_windows", unless=not is_ours and f"with {values['replay_buffer_class'].__name__}")
@@ -148,7 +147,6 @@ def q_learning_objective(config: Config, networks: Any, batch_size: int) -> Obje
         rule=rule(**_pick(config.values, rule.arguments)),
         n_steps=config.n_steps,
         noiseless_targets=bool(config.noiseless_targets),
-        mask_margin=config.mask_margin,
         cql_alpha=config.cql_alpha,
     )
     return loss.objective(batch_size)

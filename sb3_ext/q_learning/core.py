@@ -12,12 +12,13 @@ from stable_baselines3 import DQN
 from stable_baselines3.common.base_class import maybe_make_env
 from stable_baselines3.common.buffers import ReplayBuffer
 from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.common.type_aliases import Schedule
 
 from sb3_ext.acceleration import no_autograd, overrides
 from sb3_ext.acting import as_masks
 from sb3_ext.config import Config
-from sb3_ext.observations import Observation
+from sb3_ext.observations import Observation, has_images
 from sb3_ext.off_policy import ReplayAlgorithm
 from sb3_ext.off_policy.algorithm import Choice
 from sb3_ext.off_policy.replay_keeping import Step
@@ -26,7 +27,7 @@ from sb3_ext.q_learning.defaults import defaults_for
 from sb3_ext.q_learning.exploration import Explorer, HalfLifeSchedule, random_action
 from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.policies import ActionValuePolicy, adapt_policy
-from sb3_ext.q_learning.policy_choice import has_own_encoder, policy_defaults
+from sb3_ext.q_learning.policy_choice import encoder_class, has_own_encoder, policy_defaults
 
 _PARENT_ARGUMENTS = frozenset(inspect.signature(DQN.__init__).parameters)
 _EPSILON_SETTINGS = frozenset(
@@ -63,10 +64,12 @@ class QLearning(ReplayAlgorithm):
         self._finish_construction(arguments)
 
     def _make_defaults(self) -> dict[str, Any]:
-        space = self.observation_space
-        defaults = defaults_for(space, self._given["noisy"], self._papers_defaults)
+        space, policy_class = self.observation_space, adapt_policy(self.policy_class, self.policy_aliases)
+        encoder = encoder_class(space, policy_class, self._given["policy_kwargs"])
+        is_convolutional = has_images(space) and encoder is not FlattenExtractor
+        defaults = defaults_for(space, is_convolutional, self._given["noisy"], self._papers_defaults)
         # An encoder of the user's may rely on the values as they are, to look up an embedding say.
-        if has_own_encoder(space, adapt_policy(self.policy_class, self.policy_aliases), self._given["policy_kwargs"]):
+        if has_own_encoder(space, policy_class, self._given["policy_kwargs"]):
             defaults["normalize_observations"] = False
         return defaults
 
@@ -103,7 +106,7 @@ class QLearning(ReplayAlgorithm):
     def _build(self) -> None:
         super()._build()
         self._create_aliases()  # type: ignore[attr-defined]
-        if self.n_envs > self._config.target_update_interval:
+        if self.n_envs > (self._config.given["target_update_interval"] or self.n_envs):
             warnings.warn(
                 f"The number of environments used is greater than the target network update interval ({self.n_envs} > "
                 f"{self._config.target_update_interval}), so the target network is updated after every step",
@@ -170,7 +173,7 @@ class QLearning(ReplayAlgorithm):
 
     def _store(self, buffer: ReplayBuffer, step: Step) -> None:
         super()._store(buffer, step)
-        self._explorer.end_episodes(step.dones)
+        self._explorer.note(step)
 
     def _update_exploration_rate(self) -> None:
         schedule = self._config.exploration_schedule

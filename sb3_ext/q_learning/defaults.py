@@ -16,7 +16,6 @@ AS_PUBLISHED: dict[str, Any] = {
     "exploration_hold": 1,
     "noiseless_targets": False,
     "match_mean": False,
-    "mask_margin": 0,
 }
 #: For everything but Atari-sized images. benchmarks/suite measures it.
 RECIPE: dict[str, Any] = {
@@ -25,7 +24,9 @@ RECIPE: dict[str, Any] = {
     "batch_size": 64,
     "steps_per_update": 2,
     "buffer_size": 200_000,
-    "n_steps": 5,
+    "n_steps": 3,
+    "double_q": True,
+    "dueling": True,
     "cut_windows": True,
     "weight_averaging": 500,
     "target_update_interval": 100,
@@ -44,7 +45,6 @@ RECIPE: dict[str, Any] = {
     "normalize_returns": True,
     "layer_norm": True,
     "match_mean": True,
-    "mask_margin": 0.25,
     "cql_alpha": 1.0,
     "net_arch": [128, 128],
     "n_quantiles": 16,
@@ -65,15 +65,17 @@ ATARI: dict[str, Any] = (
         "per_eps": 1e-6,
         "exploration_half_life": 10_000,
         "noisy_std": 0.5,
-        "mask_margin": RECIPE["mask_margin"],
         "net_arch": None,
         "n_quantiles": None,
     }
 )
 
 
-def defaults_for(space: spaces.Space, noisy: bool, papers: dict[str, Any]) -> dict[str, Any]:
+def defaults_for(space: spaces.Space, is_convolutional: bool, noisy: bool, papers: dict[str, Any]) -> dict[str, Any]:
     """:param papers: where the agent's own paper differs from ``ATARI``"""
-    if not has_large_images(space):
-        return dict(RECIPE)
-    return ATARI | papers | ({"exploration_initial_eps": 0.0} if noisy else {})
+    if has_large_images(space):
+        return ATARI | papers | ({"exploration_initial_eps": 0.0} if noisy else {})
+    # A convolution's weights each serve many cells, so the same step moves the values further.
+    encoder = {"learning_rate": 3e-4} if is_convolutional else {}
+    # Numbered states share nothing, so each would have to average out the older policies in its windows alone.
+    return RECIPE | encoder | ({"n_steps": 1} if isinstance(space, spaces.Discrete) else {})

@@ -10,7 +10,9 @@ from sb3_ext.acceleration import Runner
 from sb3_ext.acting import Actor
 from sb3_ext.config import Config
 from sb3_ext.observations import Observation, in_dtype_of, parts_of
+from sb3_ext.off_policy.replay_keeping import Step
 from sb3_ext.parts import Part
+from sb3_ext.rows import are_equal
 
 
 @dataclass(frozen=True)
@@ -82,9 +84,11 @@ class Explorer(Part):
             off_policy[env], actions[env] = not needs_network or action != actions[env], action
         return in_dtype_of(space, actions), off_policy
 
-    def end_episodes(self, dones: np.ndarray) -> None:
+    def note(self, step: Step) -> None:
+        """A hold ends with its episode, and when its action changes nothing."""
         if self.holds:
-            self.holds = {env: hold for env, hold in self.holds.items() if env < len(dones) and not dones[env]}
+            ends = step.dones | are_equal(step.obs, step.next_obs)
+            self.holds = {env: hold for env, hold in self.holds.items() if env < len(ends) and not ends[env]}
 
 
 def _greedy_actions(

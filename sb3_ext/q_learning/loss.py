@@ -11,7 +11,7 @@ from sb3_ext.distributions.discrete import Distribution
 from sb3_ext.off_policy.update import Objective, RandomInput
 from sb3_ext.q_learning.networks import ActionValueNetwork
 from sb3_ext.q_learning.target_rules import Greedy, NextState, TargetRule
-from sb3_ext.q_learning.targets import bootstrap, conservative_loss, mask_loss, masked, of_actions
+from sb3_ext.q_learning.targets import bootstrap, conservative_loss, masked, of_actions
 from sb3_ext.replay import PrioritizedReplayBufferSamples
 
 
@@ -31,8 +31,6 @@ class QLearningLoss:
     rule: TargetRule = field(default_factory=Greedy)
     n_steps: int = 1
     noiseless_targets: bool = False
-    #: How far forbidden actions are kept below the best allowed one, in the head's units; 0 leaves them be.
-    mask_margin: float = 0.0
     #: The weight of the conservative term on logged samples.
     cql_alpha: float = 0.0
 
@@ -71,15 +69,8 @@ class QLearningLoss:
         all_outputs = self.online.outputs(batch.observations, noise, fractions)
         outputs = of_actions(all_outputs, actions)
         losses, errors = head.loss(*head.in_units(outputs, target), fractions, **self.head_arguments)
-        is_masked, is_cautious = (
-            self.mask_margin and batch.action_masks is not None,
-            self.cql_alpha and "caution" in inputs,
-        )
-        if is_masked or is_cautious:
+        if self.cql_alpha and "caution" in inputs:
             scores = head.distribution(all_outputs).cvar(self.cvar_alpha) / self._unit
-        if is_masked:
-            losses = losses + mask_loss(scores, batch.action_masks, self.mask_margin)
-        if is_cautious:
             losses = losses + self.cql_alpha * inputs["caution"] * conservative_loss(
                 scores, actions, batch.action_masks
             )

@@ -171,7 +171,8 @@ class ActionValueNetwork(BasePolicy):
         obs, normalizer = self.preprocess(obs), self.normalizer
         return features_extractor(obs if normalizer is None else normalizer(obs))
 
-    def _features(self, obs: PyTorchObs) -> Tensor:
+    def features(self, obs: PyTorchObs) -> Tensor:
+        """The encoder's output, (batch, features_dim)."""
         if self._channels_last and obs.dtype == th.uint8:  # type: ignore[union-attr]
             obs = obs.contiguous(memory_format=th.channels_last)  # type: ignore[union-attr]
         if not self.mixed_precision:
@@ -181,7 +182,7 @@ class ActionValueNetwork(BasePolicy):
             return self.extract_features(obs, self.features_extractor).float()
 
     def _streams(self, obs: PyTorchObs, noise: Tensor | None, fractions: Tensor | None) -> Tensor:
-        features = self._features(obs)
+        features = self.features(obs)
         # A module finds its children only after the usual attribute lookup has failed, which is slow.
         head: Any = self._modules["head"]
         if head.n_fractions:

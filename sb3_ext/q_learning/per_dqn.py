@@ -47,7 +47,6 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
     :param cut_windows: end an n-step window before an exploratory action, which would bias the return
     :param exploration_half_life: the env steps in which ε falls halfway; in place of ``exploration_fraction``
     :param exploration_hold: the most steps for which a random action is held; 1 is plain ε-greedy
-    :param mask_margin: how far forbidden actions' values are kept below the best allowed one; 0 leaves them be
     :param cql_alpha: in learning from logs, how conservative to be about the actions that they lack; 0 for not at all
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
     :param mixed_precision: run the encoder in bfloat16
@@ -78,7 +77,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
         exploration_fraction: float | None = None,
         exploration_initial_eps: float | None = None,
         exploration_final_eps: float | None = None,
-        max_grad_norm: float | None = 10,
+        max_grad_norm: float | None = None,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,
@@ -111,7 +110,6 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
         cut_windows: bool | None = None,
         exploration_half_life: float | None = None,
         exploration_hold: int | None = None,
-        mask_margin: float | None = None,
         cql_alpha: float | None = None,
         accelerate: str = "auto",
         mixed_precision: bool = False,

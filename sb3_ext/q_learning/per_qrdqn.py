@@ -40,7 +40,7 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     :param per_eps: added to each error in proportional mode
     :param kappa: for quantiles, the Huber threshold; 1 by default, and 0 is plain quantile regression
     :param cvar_alpha: with a distributional head, act and bootstrap on the mean of this worst share of returns
-    :param match_mean: also fit the distribution's mean to the target's, so that rare large outcomes count
+    :param match_mean: for quantiles, also fit their mean to the target's, so that rare large outcomes count
     :param normalize_observations: standardise the inputs inside the network, with statistics that are saved with it
     :param normalize_returns: learn in units of the rewards' size, so that their scale does not matter
     :param layer_norm: normalise the hidden layers
@@ -48,7 +48,6 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
     :param cut_windows: end an n-step window before an exploratory action, which would bias the return
     :param exploration_half_life: the env steps in which ε falls halfway; in place of ``exploration_fraction``
     :param exploration_hold: the most steps for which a random action is held; 1 is plain ε-greedy
-    :param mask_margin: how far forbidden actions' values are kept below the best allowed one; 0 leaves them be
     :param cql_alpha: in learning from logs, how conservative to be about the actions that they lack; 0 for not at all
     :param accelerate: ``"auto"``, ``"always"`` (raises when it cannot) or ``"never"`` (eager PyTorch)
     :param mixed_precision: run the encoder in bfloat16
@@ -57,7 +56,12 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
 
     algorithm_name = "PrioritizedQRDQN"
     policy_aliases = QRDQN_POLICIES
-    _papers_defaults: ClassVar[dict[str, Any]] = {"n_steps": 3, "adam_eps": 0.01 / 32}
+    _papers_defaults: ClassVar[dict[str, Any]] = {
+        "n_steps": 3,
+        "double_q": False,
+        "dueling": False,
+        "adam_eps": 0.01 / 32,
+    }
 
     def __init__(
         self,
@@ -88,8 +92,8 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
         device: th.device | str = "auto",
         _init_setup_model: bool = True,
         *,
-        double_q: bool = False,
-        dueling: bool = False,
+        double_q: bool | None = None,
+        dueling: bool | None = None,
         noisy: bool = False,
         noisy_std: float | None = None,
         noiseless_targets: bool | None = None,
@@ -113,7 +117,6 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
         cut_windows: bool | None = None,
         exploration_half_life: float | None = None,
         exploration_hold: int | None = None,
-        mask_margin: float | None = None,
         cql_alpha: float | None = None,
         accelerate: str = "auto",
         mixed_precision: bool = False,

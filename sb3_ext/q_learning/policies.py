@@ -14,6 +14,7 @@ from torch import nn
 
 from sb3_ext.acceleration import no_autograd
 from sb3_ext.acting import as_masks
+from sb3_ext.nn.mask_predictor import MaskPredictor
 from sb3_ext.observations import in_dtype_of, parts_of, single_precision, widened
 from sb3_ext.persistence.files import atomic_write
 from sb3_ext.q_learning.heads import check_cvar_alpha
@@ -84,6 +85,22 @@ class ActionValuePolicy(BasePolicy):
             self.averaged_net = copy.deepcopy(self.networks[0], {id(self): self}).requires_grad_(False).eval()
         return self.averaged_net
 
+    def _mask_predictor(self) -> MaskPredictor:
+        """It is made at its first use, since most tasks have no masks."""
+        if "mask_predictor" not in self._modules:
+            self.mask_predictor = MaskPredictor(self.networks[0].features_dim, int(self.action_space.n)).to(self.device)
+        return self.mask_predictor
+
+    def learn_masks(self, obs: PyTorchObs, masks: th.Tensor, rng: np.random.Generator) -> None:
+        """See ``MaskPredictor.fit``."""
+        if self.chooses_actions:
+            self._mask_predictor().fit(self.acting_network.eval().features(obs), masks, rng)
+
+    def likely_masks(self, obs: PyTorchObs) -> th.Tensor | None:
+        """The masks that go with a batch of observations, if the policy has been trained with any."""
+        predictor = self._modules.get("mask_predictor")
+        return None if predictor is None else predictor(self.acting_network.features(obs))
+
     def _restart_average(self, network: nn.Module, *_: Any) -> None:
         """Weights that are loaded into the online network alone are the agent's from then on."""
         if network is self.networks[0]:
@@ -94,6 +111,10 @@ class ActionValuePolicy(BasePolicy):
         online = f"{prefix}{self.network_class.body_name}."
         for key in [key for key in state_dict if key.startswith(online) and self.averages_weights]:
             state_dict.setdefault(f"{prefix}averaged_net.{key.removeprefix(online)}", state_dict[key])
+        if f"{prefix}mask_predictor.hidden" in state_dict:
+            self._mask_predictor()
+        else:
+            self._modules.pop("mask_predictor", None)
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     @property
@@ -112,7 +133,9 @@ class ActionValuePolicy(BasePolicy):
 
     def _predict(self, observation: PyTorchObs, deterministic: bool = True) -> th.Tensor:
         network = self.acting_network
-        return network.act(observation, network.draw_noise(deterministic), None, self.cvar_alpha)
+        return network.act(
+            observation, network.draw_noise(deterministic), self.likely_masks(observation), self.cvar_alpha
+        )
 
     def predict(
         self,
@@ -135,6 +158,7 @@ class ActionValuePolicy(BasePolicy):
             if masks is None and cvar_alpha is None:
                 actions = self._predict(obs, deterministic)
             else:
+                masks = self.likely_masks(obs) if masks is None else masks
                 actions = network.act(obs, network.draw_noise(deterministic), masks, cvar_alpha or self.cvar_alpha)
         result = in_dtype_of(self.action_space, actions.cpu().numpy())
         return (result if vectorized else result.squeeze(axis=0)), state

@@ -30,11 +30,16 @@ def _unbuilt(policy_class: type[BasePolicy], space: spaces.Space, policy_kwargs:
     return policy
 
 
+def encoder_class(space: spaces.Space, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]) -> Any:
+    """The features extractor that the policy would build, or None if it has a method of its own for that."""
+    if policy_class.make_features_extractor is not BaseModel.make_features_extractor:
+        return None
+    return _unbuilt(policy_class, space, policy_kwargs).features_extractor_class
+
+
 def has_own_encoder(space: spaces.Space, policy_class: type[BasePolicy], policy_kwargs: dict[str, Any]) -> bool:
     """Whether the features extractor is neither SB3's nor ours."""
-    if policy_class.make_features_extractor is not BaseModel.make_features_extractor:
-        return True
-    encoder = _unbuilt(policy_class, space, policy_kwargs).features_extractor_class
+    encoder = encoder_class(space, policy_class, policy_kwargs)
     return getattr(encoder, "__module__", "").partition(".")[0] not in ("stable_baselines3", "sb3_ext")
 
 

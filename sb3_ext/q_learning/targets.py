@@ -2,7 +2,6 @@
 
 import torch as th
 from torch import Tensor
-from torch.nn import functional as F
 
 from sb3_ext.distributions.discrete import Distribution
 
@@ -19,19 +18,6 @@ def greedy_actions(scores: Tensor, masks: Tensor | None = None) -> Tensor:
     :param masks: (batch, actions), true where an action is allowed
     """
     return masked(scores, masks).argmax(dim=1)
-
-
-def mask_loss(scores: Tensor, masks: Tensor, margin: float) -> Tensor:
-    """The mean Huber loss of how far forbidden actions are above (the best allowed score − margin), (batch,).
-
-    No transition teaches a forbidden action's value. This keeps it from being chosen when no mask is given.
-
-    :param scores: (batch, actions). Those of allowed actions get no gradient.
-    :param masks: (batch, actions), true where an action is allowed
-    """
-    best = th.where(masks, scores.detach(), -th.inf).amax(dim=1, keepdim=True)
-    excess = th.where(masks, 0.0, scores - best + margin).relu()
-    return F.smooth_l1_loss(excess, th.zeros_like(excess), reduction="none").mean(dim=1)
 
 
 def conservative_loss(scores: Tensor, actions: Tensor, masks: Tensor | None = None) -> Tensor:

@@ -16,7 +16,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.acceleration.staging import upload
 from sb3_ext.acting.masks import INFO_KEY, mask_in_info, masks_from_infos, option_counts
 from sb3_ext.arguments import require_choice, require_finite, require_integer, require_number
-from sb3_ext.observations import Observation, map_parts
+from sb3_ext.observations import Observation
 from sb3_ext.persistence.files import FORMAT_VERSION, require_known_format
 from sb3_ext.replay.chunks import chunked
 from sb3_ext.replay.memory import HOST, require_room
@@ -260,15 +260,18 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         if off_policy is not None:
             self.storage.annotate("off_policy", np.reshape(off_policy, self.n_envs))
 
-    def observations_of(self, indices: np.ndarray, env: VecNormalize | None = None) -> Any:
-        """The observations of some transitions, numbered as in a batch, as tensors on the device.
+    def transitions(self, indices: np.ndarray, env: VecNormalize | None = None) -> PrioritizedReplayBufferSamples:
+        """A batch of the given single steps, each with a weight of 1.
 
         :param indices: row · n_envs + env
         :param env: normalises them, as in ``sample``
         """
-        storage = self.prepare().storage
-        obs = storage.read_observations("observations", upload(th.from_numpy(indices), storage.device))
-        return map_parts(self._on_device, obs if env is None else HostNormalizer(env).observations(obs))
+        sampler = self.prepare()
+        chosen = upload(th.from_numpy(indices), self.storage.device)
+        batch = sampler.read(
+            chosen, th.ones(len(chosen), device=chosen.device), 1, None if env is None else HostNormalizer(env)
+        )
+        return batch.mapped(self._on_device)
 
     def _on_device(self, tensor: th.Tensor) -> th.Tensor:
         return upload(tensor, self._device) if tensor.is_cpu else tensor

@@ -127,10 +127,15 @@ class Sampler:
         self, uniforms: Tensor, n_steps: int, normalizer: Normalizer | None = None
     ) -> PrioritizedReplayBufferSamples:
         """:param uniforms: (priorities.n_uniforms, batch), in [0, 1)"""
+        indices, weights = self.priorities.draw(uniforms, size=self._cursor.tensor[0], beta=self._settings.tensor[2])
+        return self.read(indices, weights, n_steps, normalizer)
+
+    def read(
+        self, indices: Tensor, weights: Tensor, n_steps: int, normalizer: Normalizer | None
+    ) -> PrioritizedReplayBufferSamples:
+        """The windows that start at these items."""
         storage, capacity = self.storage, self.priorities.capacity
         cursor, settings = self._cursor.tensor, self._settings.tensor
-        indices, weights = self.priorities.draw(uniforms, size=cursor[0], beta=settings[2])
-
         window = window_indices(indices, n_steps, storage.n_envs, capacity) if n_steps > 1 else indices.unsqueeze(1)
         rewards = storage.read("rewards", window)
         if normalizer is not None:

@@ -104,7 +104,7 @@ def test_grids_boards_and_numbered_states_get_the_one_recipe(policy, space):
 
 def test_large_images_get_the_papers_agent():
     model = RainbowDQN("CnnPolicy", Noise(image_space(4, 84, 84)))
-    assert {name for name, value in AS_PUBLISHED.items() if (getattr(model, name) or 0) != value} == {"mask_margin"}
+    assert {name for name, value in AS_PUBLISHED.items() if (getattr(model, name) or 0) != value} == set()
 
 
 def test_a_model_that_only_acts_allocates_no_replay():

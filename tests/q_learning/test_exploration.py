@@ -12,7 +12,6 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext import REINFORCE, DoubleDuelingPERDQN, PrioritizedReplayBuffer, RainbowDQN
-from sb3_ext.q_learning.targets import mask_loss
 from tests.agents import every_agent, small
 from tests.envs import Counter
 from tests.off_policy.test_own_loop import TwoDoors
@@ -93,8 +92,12 @@ def test_masks_in_info_that_cannot_be_used_do_not_stop_a_run_unless_they_were_as
         small(RainbowDQN, Fines(), replay_buffer_class=ReplayBuffer).learn(40, use_masking=True)
 
 
-def test_the_mask_loss_of_worked_values():
-    scores = th.tensor([[1.0, 1.25, -3, 0]], requires_grad=True)
-    loss = mask_loss(scores, th.tensor([[True, False, False, True]]), margin=0.25)
-    assert loss.item() == pytest.approx(0.5 * 0.5**2 / 4)
-    assert th.autograd.grad(loss, scores)[0].tolist() == [[0, 0.5 / 4, 0, 0]]
+def test_the_learned_masks_go_with_the_weights_and_yield_to_given_ones(tmp_path):
+    model, states = small(RainbowDQN, Fines(), train_freq=1).learn(200), np.arange(5)
+    model.save(tmp_path / "model")
+    loaded = RainbowDQN.load(tmp_path / "model", device="cpu")
+    np.testing.assert_array_equal(loaded.policy.likely_masks(th.tensor(states)), np.arange(3) != states[:, None] % 3)
+    only_forbidden = np.arange(3) == states[:, None] % 3
+    np.testing.assert_array_equal(loaded.predict(states, action_masks=only_forbidden)[0], states % 3)
+    loaded.set_parameters(small(RainbowDQN, Fines()).get_parameters())
+    assert loaded.policy.likely_masks(th.tensor(states)) is None

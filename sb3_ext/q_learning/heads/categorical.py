@@ -20,6 +20,7 @@ REVIEWS_BEFORE_WARNING = 3
 LEAST_MARGIN, NEW_MARGIN = 0.03, 0.15
 # An atom beyond the old support starts with the logit of the old end, less so much for each atom between.
 LOGIT_DROP, LARGEST_LOGIT_DROP = 3.0, 10.0
+FIRST_LOGIT_DROP = 7.0
 
 
 def fitted_support(support: tuple[float, float], low: float, high: float) -> tuple[float, float]:
@@ -46,12 +47,10 @@ def move_logits(layer: nn.Module, old: Tensor, new: Tensor) -> None:
 class CategoricalHead(Head):
     """The loss is the cross-entropy with the projected target. The error is the KL divergence.
 
-    With ``match_mean`` the squared error of the mean is added to the loss, and the error is the mean's. Without
-    bounds the support follows the returns.
+    Without bounds the support follows the returns.
     """
 
     arguments: ClassVar[dict[str, Any]] = {"n_atoms": 51, "v_min": None, "v_max": None}
-    loss_arguments: ClassVar[dict[str, Any]] = {"match_mean": False}
     is_linear = False
 
     atoms: Tensor
@@ -91,15 +90,11 @@ class CategoricalHead(Head):
     def loss(
         self, outputs: Tensor, target: Distribution, fractions: Tensor | None, **arguments: Any
     ) -> tuple[Tensor, Tensor]:
-        loss, divergence = cross_entropy(outputs, project(target.values, target.masses(), self.atoms))
         if not self.moves:
             # It is judged by the means, since an untrained network's tails pass any bounds.
             low, high = target.mean().aminmax()
             self.seen.copy_(th.stack([th.minimum(self.seen[0], low), th.maximum(self.seen[1], high)]))
-        if not arguments["match_mean"]:
-            return loss, divergence
-        error = (target.mean() - self.distribution(outputs).mean()) / self.scale
-        return loss + error.square(), error.detach().abs()
+        return cross_entropy(outputs, project(target.values, target.masses(), self.atoms))
 
     @property
     def follows_rewards(self) -> bool:
@@ -115,6 +110,9 @@ class CategoricalHead(Head):
         if not self.started:
             self._set_support(*fitted_support((0.0, 0.0), low, high))
             self.started.fill_(1)
+            # An untried action starts at a value of 0, as in the other heads, and not in the middle of the support.
+            drop = (self.atoms.abs() / (self.atoms[1] - self.atoms[0])).clamp(max=FIRST_LOGIT_DROP)
+            last_layer.get_parameter("bias").view(-1, self.n_outputs).sub_(drop)
             return
         support = fitted_support(self.support, min(low, values.min().item()), max(high, values.max().item()))
         if support != self.support:
