@@ -20,11 +20,16 @@ from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
 from stable_baselines3.common.vec_env import VecEnv
 
-from sb3_ext import RainbowDQN
+from sb3_ext import AS_PUBLISHED, RainbowDQN
 
 # DQN after 5M steps, read off the curves of Young and Tian 2019.
 PUBLISHED = {"Breakout": 10, "SpaceInvaders": 44}
-SHARED: dict[str, Any] = {
+SHARED: dict[str, Any] = AS_PUBLISHED | {
+    "learning_starts": 5000,
+    "per_alpha": 0.6,
+    "per_beta": 0.4,
+    "per_eps": 1e-6,
+    "max_grad_norm": 10,
     "learning_rate": LinearSchedule(1e-3, 5e-5, end_fraction=1.0),
     "buffer_size": 100_000,
     "batch_size": 64,
@@ -33,12 +38,13 @@ SHARED: dict[str, Any] = {
     "target_update_interval": 4000,
 }
 AGENTS: dict[str, dict[str, Any]] = {
-    "rainbow": {},
+    "rainbow": {"noisy_std": 0.5, "exploration_initial_eps": 0},
     "munchausen-iqn": {
         "head": "implicit",
         "munchausen": True,
         "double_q": False,
         "noisy": False,
+        "exploration_fraction": 0.1,
         "policy_kwargs": {"n_quantiles": 8, "net_arch": [128, 64]},
     },
 }

@@ -61,7 +61,7 @@ def main() -> None:
         double_q=True,
         dueling=True,
         mixed_precision=th.cuda.is_available() and th.cuda.is_bf16_supported(including_emulation=False),
-        policy_kwargs={"n_quantiles": 32},
+        policy_kwargs={"n_quantiles": 32, "optimizer_kwargs": {"eps": 0.01 / 128}},
         stats_window_size=N_GAMES,
         seed=arguments.seed,
         verbose=1,

@@ -16,7 +16,6 @@ from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, RainbowDQN, Transition
 from sb3_ext.off_policy import learner
 from sb3_ext.policy_gradient import sampler
 from tests.agents import AGENTS, STEADY, At, assert_same_weights, small, weights
-from tests.off_policy.test_masks import Forbidding
 
 #: The arguments that say where and with whom the model runs, and not how it learns.
 NOT_SETTINGS = {"self", "policy", "env", "agent", "device", "verbose", "tensorboard_log", "_init_setup_model"}
@@ -101,6 +100,7 @@ REINFORCE_CHANGES = {name: CHANGES[name] for name in ("learning_rate", "gamma", 
     "ent_coef": (5.0, {}),
     "vf_coef": (0.0, {}),
     "vf_steps": (1, {}),
+    "normalize_returns": (False, {}),
 }
 
 
@@ -139,8 +139,8 @@ def build(algorithm, **kwargs):
             policy_kwargs=STEADY | {"net_arch": [8], "n_quantiles": 4},
             **kwargs,
         )
-    env, has_logs = kwargs.pop("env", lambda: "CartPole-v1")(), kwargs.pop("logs", False)
-    model = small(algorithm, env, policy_kwargs=STEADY, **kwargs)
+    has_logs = kwargs.pop("logs", False)
+    model = small(algorithm, policy_kwargs=STEADY, **kwargs)
     obs = np.random.default_rng(0).normal(size=(21, 4))
     return model.learn_offline(Transitions(obs[:-1], [0] * 20, [1] * 20, obs[1:], [0] * 20), 0) if has_logs else model
 
@@ -171,7 +171,10 @@ def assign(changes, model):
 
 
 def gap(first, second):
-    return max((tensor - weights(second)[name]).abs().nan_to_num().max() for name, tensor in weights(first).items())
+    return max(
+        (tensor.float() - weights(second)[name].float()).abs().nan_to_num().max()
+        for name, tensor in weights(first).items()
+    )
 
 
 CASES = [

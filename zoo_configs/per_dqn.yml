@@ -4,41 +4,15 @@
 default:
   n_timesteps: 200_000
 
+# The defaults suit these, so they have only a budget.
 CartPole-v1:
-  policy: MlpPolicy
   n_timesteps: 50_000
-  n_steps: 3
-  target_update_interval: 100
-
 Acrobot-v1:
-  policy: MlpPolicy
   n_timesteps: 100_000
-  target_update_interval: 100
-  exploration_initial_eps: 0.5
-  exploration_final_eps: 0.01
-  exploration_fraction: 0.3
-
-# Random actions never reach the flag. Rare target copies keep the values uneven for long enough to explore by.
 MountainCar-v0:
-  policy: MlpPolicy
   n_timesteps: 120_000
-  normalize: {norm_obs: true, norm_reward: false}
-  buffer_size: 100_000
-  n_steps: 8
-  exploration_initial_eps: 0.01
-  exploration_final_eps: 0.01
-  learning_rate: lin_2e-3
-  train_freq: 4
-  target_update_interval: 1500
-  per_alpha: 0.3
-  per_beta: 0.4
-  policy_kwargs: {net_arch: [64, 64]}
-
 LunarLander-v3:
-  policy: MlpPolicy
   n_timesteps: 100_000
-  n_steps: 3
-  train_freq: 4
 
 # The settings of rainbow.yml, with its n-step returns.
 MinAtar/Breakout-v0: &minatar
@@ -54,6 +28,18 @@ MinAtar/Breakout-v0: &minatar
   gradient_steps: 1
   target_update_interval: 4000
   n_steps: 3
+  learning_starts: 5000
+  per_alpha: 0.6
+  per_beta: 0.4
+  per_eps: 1e-6
+  exploration_fraction: 0.1
+  max_grad_norm: 10
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
 MinAtar/Asterix-v0: *minatar
 MinAtar/Freeway-v0: *minatar
 MinAtar/Seaquest-v0: *minatar
@@ -88,3 +74,10 @@ atari:
     features_extractor_class: NatureConvolutions
     net_arch: [512]
     optimizer_kwargs: {eps: 1.5e-4}
+  # What the defaults add is off.
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1

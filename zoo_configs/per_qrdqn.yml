@@ -4,52 +4,15 @@
 default:
   n_timesteps: 200_000
 
+# The defaults suit these, so they have only a budget.
 CartPole-v1:
-  policy: MlpPolicy
   n_timesteps: 50_000
-
 Acrobot-v1:
-  policy: MlpPolicy
   n_timesteps: 100_000
-  learning_rate: lin_1e-3
-  buffer_size: 100_000
-  kappa: 20
-  n_steps: 1
-  train_freq: 1
-  target_update_interval: 100
-  double_q: true
-  dueling: true
-  exploration_initial_eps: 0.5
-  exploration_final_eps: 0.01
-  exploration_fraction: 0.3
-  policy_kwargs: {n_quantiles: 8}
-
-# Random actions never reach the flag. Rare target copies keep the values uneven for long enough to explore by.
 MountainCar-v0:
-  policy: MlpPolicy
   n_timesteps: 120_000
-  normalize: {norm_obs: true, norm_reward: false}
-  buffer_size: 100_000
-  n_steps: 8
-  exploration_initial_eps: 0.01
-  exploration_final_eps: 0.01
-  learning_rate: lin_5e-3
-  target_update_interval: 2000
-  double_q: true
-  dueling: true
-  kappa: 20
-  policy_kwargs: {net_arch: [64, 64], n_quantiles: 16}
-
 LunarLander-v3:
-  policy: MlpPolicy
   n_timesteps: 100_000
-  buffer_size: 30_000
-  train_freq: 2
-  double_q: true
-  dueling: true
-  exploration_initial_eps: 0.5
-  exploration_final_eps: 0.02
-  exploration_fraction: 0.5
 
 # The settings of rainbow.yml, with 32 quantiles.
 MinAtar/Breakout-v0: &minatar
@@ -64,7 +27,21 @@ MinAtar/Breakout-v0: &minatar
   train_freq: 1
   gradient_steps: 1
   target_update_interval: 4000
-  policy_kwargs: {n_quantiles: 32}
+  policy_kwargs: {n_quantiles: 32, optimizer_kwargs: {eps: 1.5625e-4}}
+  learning_starts: 5000
+  per_alpha: 0.6
+  per_beta: 0.4
+  per_eps: 1e-6
+  exploration_fraction: 0.1
+  double_q: false
+  dueling: false
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  match_mean: false
 MinAtar/Asterix-v0: *minatar
 MinAtar/Freeway-v0: *minatar
 MinAtar/Seaquest-v0: *minatar
@@ -96,3 +73,11 @@ atari:
   policy_kwargs:
     n_quantiles: 200
     optimizer_kwargs: {eps: 3.125e-4}
+  # What the defaults add is off.
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  match_mean: false

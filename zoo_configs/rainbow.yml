@@ -4,50 +4,15 @@
 default:
   n_timesteps: 200_000
 
+# The defaults suit these, so they have only a budget.
 CartPole-v1:
-  policy: MlpPolicy
   n_timesteps: 50_000
-
 Acrobot-v1:
-  policy: MlpPolicy
   n_timesteps: 100_000
-  buffer_size: 20_000
-  n_steps: 1
-  target_update_interval: 100
-  noisy_std: 0.1
-  v_min: -100
-  v_max: 0
-  exploration_initial_eps: 0.3
-  exploration_final_eps: 0.01
-  exploration_fraction: 0.3
-
-# Random actions never reach the flag. Rare target copies keep the values uneven for long enough to explore by.
 MountainCar-v0:
-  policy: MlpPolicy
   n_timesteps: 120_000
-  normalize: {norm_obs: true, norm_reward: false}
-  buffer_size: 100_000
-  n_steps: 8
-  exploration_initial_eps: 0.01
-  exploration_final_eps: 0.01
-  learning_rate: lin_4e-3
-  batch_size: 64
-  target_update_interval: 1000
-  noisy_std: 0.1
-  v_min: -100
-  v_max: 0
-  policy_kwargs: {net_arch: [64, 64]}
-
 LunarLander-v3:
-  policy: MlpPolicy
   n_timesteps: 100_000
-  buffer_size: 30_000
-  noisy_std: 0.1
-  v_min: -200
-  v_max: 200
-  exploration_initial_eps: 0.5
-  exploration_final_eps: 0.02
-  exploration_fraction: 0.5
 
 # The settings of benchmarks/minatar_scores.py.
 MinAtar/Breakout-v0: &minatar
@@ -62,6 +27,20 @@ MinAtar/Breakout-v0: &minatar
   train_freq: 1
   gradient_steps: 1
   target_update_interval: 4000
+  learning_starts: 5000
+  per_alpha: 0.6
+  per_beta: 0.4
+  per_eps: 1e-6
+  noisy_std: 0.5
+  exploration_initial_eps: 0
+  max_grad_norm: 10
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  noiseless_targets: false
 MinAtar/Asterix-v0: *minatar
 MinAtar/Freeway-v0: *minatar
 MinAtar/Seaquest-v0: *minatar
@@ -96,3 +75,11 @@ atari:
     features_extractor_class: NatureConvolutions
     net_arch: [512]
     optimizer_kwargs: {eps: 1.5e-4}
+  # What the defaults add is off.
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  noiseless_targets: false

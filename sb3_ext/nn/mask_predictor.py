@@ -7,14 +7,17 @@ import torch as th
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from sb3_ext.acceleration import capture_safe
+
 N_HIDDEN = 64
 _LEARNING_RATE, _BATCH_SIZE, _N_PASSES = 1e-2, 256, 3
 
 
+@capture_safe
 class MaskPredictor(nn.Module):
     """Stands in for a mask that the caller does not give, since no transition teaches a forbidden action's value.
 
-    It is apart from the Q-network. Pushing forbidden actions' values down instead spreads to the states that allow
+    It is apart from the agent's network. Pushing forbidden actions' values down instead spreads to the states that allow
     them, which the agent then hardly tries. Its weights are buffers, because the agent's optimizer has no part in them.
     """
 
@@ -29,9 +32,8 @@ class MaskPredictor(nn.Module):
         return F.linear(F.linear(features, hidden[:, :-1], hidden[:, -1]).relu(), output[:, :-1], output[:, -1])
 
     def forward(self, features: Tensor) -> Tensor:
-        """(batch, n_actions), true for the actions that are likely to be allowed, and always for the likeliest."""
-        logits = self._logits(features, *self.buffers())
-        return logits >= logits.amax(dim=1, keepdim=True).clamp(max=0)
+        """(batch, n_actions): 0 for an action that is likely to be allowed, and otherwise its log-odds, below 0."""
+        return self._logits(features, *self.buffers()).clamp(max=0)
 
     def fit(self, features: Tensor, masks: Tensor, rng: np.random.Generator) -> None:
         """Take a few gradient steps toward these masks. This runs on the host, between updates."""

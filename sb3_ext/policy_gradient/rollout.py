@@ -66,7 +66,8 @@ class Rollout:
                 batch = buffer.samples(rows)
                 with th.no_grad():
                     features = policy.vf_features(batch.observations)
-                policy.mask_model.fit(features, batch.action_masks)  # type: ignore[arg-type]
+                # A stream of its own, so that the run is the same with and without this.
+                policy.mask_model.fit(features, batch.action_masks, np.random.default_rng(0))  # type: ignore[arg-type]
 
     def squared_score_norms(self, lengths: np.ndarray, coefficients: np.ndarray | None = None) -> np.ndarray:
         """‖Σₜ cₜ ∇log π(aₜ|sₜ)‖² for each group of consecutive steps.

@@ -21,12 +21,15 @@ from sb3_ext.acceleration import overrides
 from sb3_ext.acting.masks import option_counts
 from sb3_ext.arguments import require_choice
 from sb3_ext.nn.encoders import default_encoder
+from sb3_ext.nn.mask_predictor import MaskPredictor
 from sb3_ext.observations import Observation, in_dtype_of, map_parts, parts_of, single_precision, widened
 from sb3_ext.persistence import atomic_write
-from sb3_ext.policy_gradient.mask_model import MaskModel
 from sb3_ext.policy_gradient.scores import actor_parameters, group_gradients
 from sb3_ext.policy_gradient.units import RunningNormalizer
 from sb3_ext.policy_gradient.value_head import ValueHead
+
+# Large enough to outweigh any logit: training never sees those of forbidden actions, so nothing holds them down.
+_STEEPNESS = 1000.0
 
 
 def _encoder_for(space: spaces.Space, channel_axis: Any, normalize_images: bool) -> type[BaseFeaturesExtractor]:
@@ -103,7 +106,7 @@ class ScorePolicy(ActorCriticPolicy):
         )
         # REINFORCE adds and fits these two. Under another algorithm they come only with weights that have them.
         self.normalizer: RunningNormalizer | None = None
-        self.mask_model: MaskModel | None = None
+        self.mask_model: MaskPredictor | None = None
 
     @abstractmethod
     def _check_action_space(self, action_space: spaces.Space) -> None:
@@ -154,8 +157,8 @@ class ScorePolicy(ActorCriticPolicy):
     def _new_normalizer(self) -> RunningNormalizer:
         return RunningNormalizer(self.observation_space, self.vf_features_extractor).to(self.device)
 
-    def _new_mask_model(self) -> MaskModel:
-        return MaskModel(self.features_dim, sum(option_counts(self.action_space))).to(self.device)
+    def _new_mask_model(self) -> MaskPredictor:
+        return MaskPredictor(self.features_dim, sum(option_counts(self.action_space))).to(self.device)
 
     def add_normalizer(self) -> None:
         """Prepare a new policy for standardized observations. It ignores them all until its first update."""
@@ -229,7 +232,7 @@ class ScorePolicy(ActorCriticPolicy):
             return choices.mask(logits, action_masks)
         if self.mask_model is None:
             return logits
-        return choices.shift(logits, self.mask_model(self.vf_features(obs)).detach())
+        return choices.shift(logits, _STEEPNESS * self.mask_model(self.vf_features(obs)).detach())
 
     def _latent_pi(self, obs: PyTorchObs) -> th.Tensor:
         return self.mlp_extractor.forward_actor(self._pi_features(obs))

@@ -99,7 +99,11 @@ class ActionValuePolicy(BasePolicy):
     def likely_masks(self, obs: PyTorchObs) -> th.Tensor | None:
         """The masks that go with a batch of observations, if the policy has been trained with any."""
         predictor = self._modules.get("mask_predictor")
-        return None if predictor is None else predictor(self.acting_network.features(obs))
+        if predictor is None:
+            return None
+        doubts = predictor(self.acting_network.features(obs))
+        # If none is likely to be allowed, the likeliest is.
+        return doubts == doubts.amax(dim=1, keepdim=True)
 
     def _restart_average(self, network: nn.Module, *_: Any) -> None:
         """Weights that are loaded into the online network alone are the agent's from then on."""

@@ -11,6 +11,7 @@ atari:
   gradient_steps: 1
   n_steps: 20
   target_update_interval: 2000
+  max_grad_norm: 10
   noisy_std: 0.1
   per_alpha: 0.5
   v_min: -10
@@ -18,3 +19,11 @@ atari:
   policy_kwargs:
     features_extractor_class: DataEfficientCNN
     optimizer_kwargs: {eps: 1.5e-4}
+  # What the defaults add is off.
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  noiseless_targets: false

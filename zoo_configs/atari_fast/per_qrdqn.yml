@@ -17,4 +17,15 @@ atari:
   exploration_final_eps: 0.01
   double_q: true
   dueling: true
-  policy_kwargs: {n_quantiles: 32}
+  policy_kwargs:
+    n_quantiles: 32
+    # 0.01 / batch_size
+    optimizer_kwargs: {eps: 7.8125e-5}
+  # What the defaults add is off.
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  match_mean: false

@@ -37,3 +37,12 @@ atari:
     n_quantiles: 8
     # 0.005 / batch_size
     optimizer_kwargs: {eps: 1.953125e-5}
+  # What the defaults add is off.
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  noiseless_targets: false
+  match_mean: false

@@ -48,7 +48,11 @@ def _q_learning(config: dict[str, Any]) -> Space:
     if config["noisy"]:
         space["noisy_std"] = Between(0.05, 1.0)
     else:
-        space |= {"exploration_fraction": Between(0.02, 0.5), "exploration_final_eps": Between(0.005, 0.2)}
+        space["exploration_final_eps"] = Between(0.005, 0.2)
+        if config["exploration_fraction"] is None:
+            space["exploration_half_life"] = Between(1000, 50_000) if images else Between(200, 10_000)
+        else:
+            space["exploration_fraction"] = Between(0.02, 0.5)
 
     buffer_kwargs = config["replay_buffer_kwargs"] or {}
     if issubclass(config["replay_buffer_class"] or PrioritizedReplayBuffer, PrioritizedReplayBuffer):
