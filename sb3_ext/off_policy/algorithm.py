@@ -246,7 +246,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
                 None if reset_num_timesteps else progress_before, self._current_progress_remaining
             )
         self._start_run()
-        is_default = config.given["learning_starts"] is None
+        is_default = config.given["learning_starts"] is None and not self._warm_up.is_needless
         if (
             is_default
             and not self._warm_up.n_steps
@@ -509,7 +509,6 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         if not isinstance(logs, Transitions):
             raise ValueError(f"logs must be Transitions, not a {type(logs).__name__}")
         require_integer("n_updates", n_updates, 0)
-        self._offline.leave(self)
         self._ensure_buffer()
         if not isinstance(self.replay_buffer, PrioritizedReplayBuffer):
             raise ValueError(f"{type(self.replay_buffer).__name__} cannot keep logs; leave replay_buffer_class unset")
@@ -656,9 +655,9 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         :param callback: as in ``learn``
         :param kwargs: the other arguments of that method, such as ``progress_bar``
         """
-        if not self._offline.n_left:
+        if not self._offline.n_budgeted:
             return super().resume(callback, **kwargs)
-        if getattr(self.replay_buffer, "logs", None) is None:
+        if self._offline.n_left and getattr(self.replay_buffer, "logs", None) is None:
             raise ValueError(
                 "The run to resume was learning from logs, which are saved with the replay buffer; "
                 f"call load_replay_buffer first, or learn_offline(logs, {self._offline.n_left})"

@@ -57,7 +57,10 @@ class WarmUp(Part):
     def is_refilling(self, config: Config, buffer: Any) -> bool:
         """Whether updates must wait for a new buffer to fill. On a few steps they would undo what was learned."""
         had = math.inf if self.is_needless else self.n_steps // buffer.n_envs * buffer.n_envs
-        enough = min(had, max(config.learning_starts, config.batch_size) + 1, buffer.buffer_size * buffer.n_envs)
+        # Logs in the batches guard against that.
+        has_logs = getattr(buffer, "logs", None) is not None and config.given["learning_starts"] is None
+        wait = 0 if has_logs else config.learning_starts
+        enough = min(had, max(wait, config.batch_size) + 1, buffer.buffer_size * buffer.n_envs)
         return buffer.size() * buffer.n_envs < max(enough, 1)
 
     def steps_past(self, config: Config, num_timesteps: int, learning_starts: float) -> float:

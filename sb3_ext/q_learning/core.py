@@ -33,8 +33,8 @@ _PARENT_ARGUMENTS = frozenset(inspect.signature(DQN.__init__).parameters)
 _EPSILON_SETTINGS = frozenset(
     {"exploration_initial_eps", "exploration_final_eps", "exploration_fraction", "exploration_half_life"}
 )
-#: A policy that was learned from logs is not thrown away by exploring.
-EPSILON_AFTER_LOGS = 0.03
+#: Unless one of these is given, ε skips its fall after logs, since that would throw their policy away.
+_EPSILON_FALL = ("exploration_initial_eps", "exploration_fraction", "exploration_half_life", "exploration_schedule")
 
 
 class QLearning(ReplayAlgorithm):
@@ -183,10 +183,8 @@ class QLearning(ReplayAlgorithm):
             # At exactly 1, SB3's schedule would divide by an exploration_fraction of 0.
             left = self._annealing.left("epsilon", self._current_progress_remaining)
             self.exploration_rate = schedule(min(left, 1 - 1e-15))
-        if self._warm_up.is_needless and self._config.given["exploration_initial_eps"] is None:
-            self.exploration_rate = min(
-                self.exploration_rate, max(self._config.exploration_final_eps, EPSILON_AFTER_LOGS)
-            )
+        if self._warm_up.is_needless and all(self._config.given[name] is None for name in _EPSILON_FALL):
+            self.exploration_rate = self._config.exploration_final_eps
         self.logger.record("rollout/exploration_rate", self.exploration_rate)
 
     def _mask_width(self) -> int:
@@ -198,7 +196,11 @@ class QLearning(ReplayAlgorithm):
             keywords: Any = {} if masks is None else {"action_masks": masks}
             return np.asarray(self.predict(obs, deterministic=False, **keywords)[0]), None
         epsilon, rng = 1.0 if warming_up else self.exploration_rate, self._random.generator
-        actions, off_policy = self._explorer(self._runner, self.policy, config, obs, masks, epsilon, rng)
+        hold = config.exploration_hold
+        if self._warm_up.is_needless and config.given["exploration_hold"] is None:
+            # A long hold leaves the logged states, and the policy does not yet know the way back.
+            hold = min(hold, int(1 / self._offline.caution))
+        actions, off_policy = self._explorer(self._runner, self.policy, config, obs, masks, epsilon, hold, rng)
         return actions, off_policy if config.cut_windows else None
 
     def _predict_is_overridden(self) -> bool:

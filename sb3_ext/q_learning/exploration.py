@@ -56,6 +56,7 @@ class Explorer(Part):
         obs: Observation,
         masks: np.ndarray | None,
         epsilon: float,
+        longest_hold: int,
         rng: np.random.Generator,
     ) -> tuple[np.ndarray, np.ndarray]:
         """The actions, and which of them the network would not have chosen. Both are (n_envs,)."""
@@ -69,8 +70,8 @@ class Explorer(Part):
                     continue
                 # A coin that falls below ε is uniform there, so it also picks the action.
                 action, n_left = random_action(coin / epsilon, int(space.n), mask), 1
-                if config.exploration_hold > 1:
-                    n_left = min(int(1 / (1 - rng.random())), config.exploration_hold)
+                if longest_hold > 1:
+                    n_left = min(int(1 / (1 - rng.random())), longest_hold)
             explored[env] = action + int(space.start)
             if n_left > 1:
                 self.holds[env] = action, n_left - 1
