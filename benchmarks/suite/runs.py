@@ -57,6 +57,8 @@ class Run:
         task = TASKS[self.task]
         with task.make() as env, warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("default")
+            # Those of torch's own modules, which Python does not show to users.
+            warnings.filterwarnings("ignore", category=DeprecationWarning, module="torch")
             start = time.process_time()
             model = self.build(env).learn(self.steps)
             seconds = time.process_time() - start
