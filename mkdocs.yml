@@ -19,6 +19,7 @@ nav:
   - Guides:
       - Coming from SB3: from-sb3.md
       - Your own loop: own-loop.md
+      - Learning from logs: logs.md
       - When it does not learn: not-learning.md
       - Saving and resuming: saving.md
       - ONNX: onnx.md
