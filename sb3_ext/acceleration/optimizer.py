@@ -41,7 +41,7 @@ class EagerStep:
             raise RuntimeError("the optimizer's own step cannot be captured")
         self.optimizer.zero_grad()
         loss.backward()
-        if self._max_grad_norm is not None:
+        if self._max_grad_norm is not None and self._max_grad_norm < math.inf:
             nn.utils.clip_grad_norm_(_parameters(self.optimizer), self._max_grad_norm)
         self.optimizer.step()
 

@@ -68,6 +68,7 @@ class Runner(Part):
         self.plan = Plan("eager", "")
         #: Whether the network may act differently in train and eval mode.
         self.mode_matters = True
+        self.has_hooks = False
         #: From 1 up, each new plan is printed.
         self.verbose = 0
         self._failures: dict[str, str] = {}
@@ -110,7 +111,7 @@ class Runner(Part):
         if situation != self._planned_for:
             self._mode, self._fingerprint = mode, fingerprint
             self._obstacle = obstacle or (optimizer and optimizer_obstacle(optimizer))
-            self.mode_matters = any(map(mode_matters, networks))
+            self.mode_matters, self.has_hooks = any(map(mode_matters, networks)), any(map(has_hooks, networks))
             self._choose()
             self._planned_for = situation
         return self.plan
@@ -119,7 +120,7 @@ class Runner(Part):
         parameters = list(self._networks[0].parameters())
         device_type = parameters[0].device.type
         fast_paths = _FAST_PATHS.get(device_type, ())
-        obstacle = self._obstacle or ("the network has hooks" if any(map(has_hooks, self._networks)) else None)
+        obstacle = self._obstacle or ("the network has hooks" if self.has_hooks else None)
         if not fast_paths:
             obstacle = f"there is no fast path for {device_type} devices"
         if self._mode == "never":

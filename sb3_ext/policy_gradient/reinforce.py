@@ -250,17 +250,16 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         collector = self._collector
         if not self._rollout_can_go_on(rollout_buffer):
             self._start_rollout(env, rollout_buffer, n_rollout_steps)
-        affordable, sampler = affordable_episode_steps(self._last_obs), None  # type: ignore[arg-type]
+        affordable = affordable_episode_steps(self._last_obs)  # type: ignore[arg-type]
         callback.on_rollout_start()
         while not rollout_buffer.full or not self._rollout_can_go_on(rollout_buffer):
             config = self.config
             if not self._rollout_can_go_on(rollout_buffer):
                 self._start_rollout(env, rollout_buffer, self._episodes.quota(config, self.n_envs))
-                sampler = None
             obs, action_masks = self._last_obs, collector.masks
-            if sampler is None:
+            if not rollout_buffer.n_vector_steps:
                 require_finite("observation", obs)  # type: ignore[arg-type]
-                sampler = current_sampler(self._runner, config.accelerate, self.policy, obs, action_masks)  # type: ignore[arg-type]
+            sampler = current_sampler(self._runner, config.accelerate, self.policy, obs, action_masks)  # type: ignore[arg-type]
             self._require_episodes_to_end(rollout_buffer, config.max_episode_steps or affordable)
 
             n_steps = rollout_buffer.n_vector_steps  # For callbacks, as in SB3.

@@ -5,7 +5,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.policies import ActorCriticPolicy
 
-from sb3_ext.acceleration import Runner, capture_obstacle, has_hooks
+from sb3_ext.acceleration import Runner, capture_obstacle
 from sb3_ext.acting import Actor
 from sb3_ext.observations import Observation, in_dtype_of, parts_of, single_precision
 from sb3_ext.policy_gradient.score_policy import acts_as_built
@@ -25,7 +25,7 @@ def current_sampler(
     """
     obstacle = None if acts_as_built(policy) else f"{type(policy).__name__} draws its actions itself"
     runner.check(mode, (policy,), obstacle=obstacle)
-    kinds = (masks is None, [(part.dtype, part.shape) for part in parts_of(obs)], has_hooks(policy))
+    kinds = (masks is None, [(part.dtype, part.shape) for part in parts_of(obs)], runner.has_hooks)
     return runner.get("act", lambda: ActionSampler(policy, obs, masks, runner), (), kinds)
 
 
@@ -47,7 +47,7 @@ class ActionSampler:
         noise = self._noise(np.random.default_rng(0))
         examples = [single_precision(obs), None if noise is None else single_precision(noise), masks]
         function = forward if self._ours is None else self._ours.act
-        stateless = self._ours is not None and capture_obstacle(policy) is None and not has_hooks(policy)
+        stateless = self._ours is not None and capture_obstacle(policy) is None and not runner.has_hooks
         self._actor = Actor(function, examples, runner, list(policy.parameters()), stateless)
 
     def _noise(self, rng: np.random.Generator) -> np.ndarray | None:

@@ -1,5 +1,6 @@
 """Double Dueling DQN with prioritized replay."""
 
+import math
 from typing import Any, ClassVar
 
 import torch as th
@@ -77,7 +78,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
         exploration_fraction: float | None = None,
         exploration_initial_eps: float | None = None,
         exploration_final_eps: float | None = None,
-        max_grad_norm: float | None = None,
+        max_grad_norm: float | None = math.inf,
         stats_window_size: int = 100,
         tensorboard_log: str | None = None,
         policy_kwargs: dict[str, Any] | None = None,

@@ -202,7 +202,8 @@ def test_auto_stops_compiling_when_a_constant_keeps_changing(short_is_long, trac
         return True
 
     assert small(DoubleDuelingPERDQN).learn(200, grow).plan.path == "eager"
-    assert len(traced_not_compiled) <= 5
+    # Acting and the update, four times each.
+    assert len(traced_not_compiled) <= 8
 
 
 def test_without_a_compiler_auto_records_and_always_raises(monkeypatch, short_is_long, records_at_once):

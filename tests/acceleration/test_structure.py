@@ -45,7 +45,7 @@ SURGERY = {
 def test_a_changed_network_is_the_one_that_acts_and_learns(change, in_a_callback):
     def run(mode):
         arguments = {"exploration_initial_eps": 0.1, "policy_kwargs": STEADY | {"activation_fn": nn.LeakyReLU}}
-        model = small(DoubleDuelingPERDQN, accelerate=mode, **arguments)
+        model = small(DoubleDuelingPERDQN, accelerate=mode, layer_norm=False, **arguments)
         if in_a_callback:
             return model.learn(160, At(80, lambda model: (SURGERY[change](model), True)))
         SURGERY[change](model.learn(80))
@@ -62,6 +62,17 @@ def test_reinforce_acts_with_a_replaced_parameter():
     assert np.std(model.learn(1).rollout_buffer.actions) < 0.1
 
 
+def test_reinforce_calls_a_hook_from_the_step_after_it_is_added():
+    calls, paths = [], []
+
+    def add_hook(model):
+        paths.append(model._runner.plan.path)
+        model.policy.action_net.register_forward_hook(lambda *_: calls.append(model.num_timesteps))
+
+    REINFORCE("MlpPolicy", "Pendulum-v1", n_episodes=2, seed=0, device="cpu").learn(1, At(10, add_hook))
+    assert (paths, calls[:2]) == (["recorded"], [10, 11])
+
+
 def test_an_unchanged_network_is_traced_once():
     model = small(RainbowDQN).learn(80)
     update, actor = built(model, "update"), built(model, "act")
@@ -74,9 +85,9 @@ def test_an_unchanged_network_is_traced_once():
 @pytest.mark.parametrize("env", ["CartPole-v1", "Pendulum-v1"])
 def test_so_is_reinforces(env):
     model = REINFORCE("MlpPolicy", env, n_episodes=2, seed=0, device="cpu").learn(1)
-    sampler = built(model, "act")
+    actor = built(model, "act")
     model.predict(model._last_obs)
-    assert built(model.learn(500), "act") is sampler
+    assert built(model.learn(500), "act") is actor
 
 
 class Selecting(BaseFeaturesExtractor):

@@ -68,15 +68,6 @@ def test_an_unclear_shape_gets_a_message_and_can_be_settled(algorithm):
         build(algorithm, grid((12, 6, 7)), features_extractor_kwargs={"channel_axis": "first"})
 
 
-@pytest.mark.parametrize("algorithm", ALGORITHMS)
-def test_a_file_with_no_axis_written_down_was_trained_on_the_shortest_end(algorithm, tmp_path):
-    arguments = {"features_extractor_class": ImpalaCNN, "features_extractor_kwargs": {"width": 1, "channel_axis": 2}}
-    model = build(algorithm, grid((12, 8, 8)), **arguments)
-    del model.policy_kwargs["features_extractor_kwargs"]["channel_axis"]
-    model.save(tmp_path / "model")
-    assert n_channels(algorithm.load(tmp_path / "model")) == 8
-
-
 def subclasses(base):
     class Keyword(base):
         def __init__(self, *args, **kwargs):

@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from gymnasium import spaces
+from torch import nn
 
 from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 from sb3_ext.off_policy import learner
@@ -71,3 +72,12 @@ def test_the_migration_tells_defaults_from_given_values_and_leaves_nothing_behin
     assert vars(model).keys() - {"_logger"} == vars(RainbowDQN("MlpPolicy", Counter())).keys() - {"_logger"} | {
         "trained_with"
     }
+
+
+@pytest.mark.parametrize(("algorithm", "name"), [(DoubleDuelingPERDQN, "grid_per_dqn"), (REINFORCE, "grid_reinforce")])
+def test_a_grid_of_12_by_8_by_8_keeps_the_8_channels_that_it_was_trained_with(algorithm, name):
+    model = algorithm.load(FOLDER / name, device="cpu")
+    assert next(layer for layer in model.policy.modules() if isinstance(layer, nn.Conv2d)).in_channels == 8
+    if algorithm is not REINFORCE:
+        obs = np.random.default_rng(0).random((12, 8, 8), np.float32)
+        assert model.q_values(obs).sum() == pytest.approx(0.4517609, rel=1e-4)

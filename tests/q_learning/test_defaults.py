@@ -91,15 +91,15 @@ def test_a_part_of_an_exploration_schedule_never_adds_exploration():
 
 
 @pytest.mark.parametrize(
-    ("policy", "space"),
+    ("policy", "space", "own"),
     [
-        ("MlpPolicy", spaces.Box(0, 1, (3, 3, 2))),
-        ("CnnPolicy", image_space(7, 7, 3)),
-        ("MlpPolicy", spaces.Discrete(9)),
+        ("MlpPolicy", spaces.Box(0, 1, (3, 3, 2)), {}),
+        ("CnnPolicy", image_space(7, 7, 3), {"learning_rate": 3e-4}),
+        ("MlpPolicy", spaces.Discrete(9), {"n_steps": 1}),
     ],
 )
-def test_grids_boards_and_numbered_states_get_the_one_recipe(policy, space):
-    assert plain(RainbowDQN(policy, Noise(space), seed=0).config) == plain(cartpole(RainbowDQN).config)
+def test_grids_boards_and_numbered_states_get_the_one_recipe(policy, space, own):
+    assert plain(RainbowDQN(policy, Noise(space), seed=0).config) == plain(cartpole(RainbowDQN, **own).config)
 
 
 def test_large_images_get_the_papers_agent():
