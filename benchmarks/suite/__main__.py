@@ -17,6 +17,7 @@ import traceback
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from pathlib import Path
 
+from benchmarks.suite.picture import draw
 from benchmarks.suite.report import report
 from benchmarks.suite.runs import AGENTS, Run, append_result, read_results
 from benchmarks.suite.tasks import TASKS
@@ -38,7 +39,7 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
     parser.add_argument("--kwargs", type=json.loads, default={}, help="""for every agent, such as '{"gamma": 0.9}'""")
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, with one thread each")
     parser.add_argument("--out", type=Path, default=Path("runs/suite.jsonl"))
-    parser.add_argument("--report", action="store_true", help="run nothing, and print tables of all that --out holds")
+    parser.add_argument("--report", action="store_true", help="run nothing; print and draw all that --out holds")
     arguments = parser.parse_args(argv)
     if not isinstance(arguments.kwargs, dict):
         parser.error(f"--kwargs ({arguments.kwargs}) must be a JSON object")
@@ -83,7 +84,9 @@ def execute(runs: list[Run], jobs: int, out: Path) -> int:
 def main(argv: list[str] | None = None) -> None:
     arguments = parse(argv)
     if arguments.report:
-        print(report(read_results(arguments.out)))
+        results = read_results(arguments.out)
+        print(report(results))
+        draw(results, arguments.out.with_suffix(".png"))
     elif failures := execute(unfinished_runs(arguments), arguments.jobs, arguments.out):
         sys.exit(f"{failures} runs failed")
 

@@ -85,10 +85,15 @@ def table(header: list[str], rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [header, ["---"] * len(header), *rows])
 
 
-def report(results: list[dict[str, Any]]) -> str:
+def columns_of(results: list[dict[str, Any]]) -> dict[str, Column]:
     columns: dict[str, Column] = defaultdict(lambda: defaultdict(list))
     for result in results:
         columns[label(result)][result["task"]].append(result)
+    return columns
+
+
+def report(results: list[dict[str, Any]]) -> str:
+    columns = columns_of(results)
     by_task = [
         [name + " (set aside)" * task.set_aside, f"{task.steps // 1000}k", f"{task.no_skill:g}", f"{task.best:g}"]
         + [task_cell(column.get(name)) for column in columns.values()]
