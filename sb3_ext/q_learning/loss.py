@@ -74,6 +74,10 @@ class QLearningLoss:
             losses = losses + self.cql_alpha * inputs["caution"] * conservative_loss(
                 scores, actions, batch.action_masks
             )
+            if not head.is_linear:
+                # A cross-entropy holds the mean too loosely to stand up to that term, which would then only imitate.
+                gaps = (target.mean() - head.distribution(outputs).mean()) / self._unit
+                losses = losses + inputs["caution"].sign() * gaps.square()
         return losses, errors, head.distribution(outputs.detach()).mean()
 
     @property

@@ -90,6 +90,13 @@ def test_every_head_shuns_an_action_that_the_logs_lack(head):
     assert model.predict(np.arange(4), deterministic=True)[0].tolist() == [0] * 4
 
 
+def test_a_coarse_categorical_head_still_overrules_the_loggers_usual_mistake():
+    """The actions differ by a fifth of the distance between two atoms."""
+    logs = Transitions([0] * 4, [0, 0, 0, 1], [-1, -1, -1, 1], [0] * 4, [True] * 4)
+    model = small(RainbowDQN, Ring(), v_min=-250, v_max=250, learning_rate=0.01, batch_size=32).learn_offline(logs, 200)
+    assert model.predict(0, deterministic=True)[0] == 1
+
+
 def test_without_caution_that_action_is_taken():
     logs = Transitions(*record(Ring(shift=-2), act=lambda state: 0))
     model = small(DoubleDuelingPERDQN, Ring(), cql_alpha=0, gamma=0.5, learning_rate=0.01).learn_offline(logs, 200)
