@@ -26,10 +26,10 @@ class Diagnostics(Part):
     :ivar figures: what to log
     """
 
-    saved = ("n_steps", "largest_reward", "first_value", "has_changed", "warned")
+    saved = ("n_steps", "n_episodes", "largest_reward", "first_value", "has_changed", "warned")
 
     def __init__(self) -> None:
-        self.n_steps = 0
+        self.n_steps = self.n_episodes = 0
         self.largest_reward = 0.0
         #: The size of the values before they had been learned.
         self.first_value: float | None = None
@@ -37,7 +37,7 @@ class Diagnostics(Part):
         self.warned: list[str] = []
         self.figures: dict[str, float] = {}
         self._first_obs: list[np.ndarray] | None = None
-        self._n_going_on = 0
+        self._n_going_on, self._n_envs = 0, 1
         self._recent: list[tuple[np.ndarray, np.ndarray]] = []
         self._action_counts: dict[int, float] = {}
         self._n_counted = self._n_rewarded = 0.0
@@ -45,6 +45,8 @@ class Diagnostics(Part):
     def note(self, obs: Observation, actions: np.ndarray, rewards: np.ndarray, dones: np.ndarray) -> None:
         """Take in a step of every env. It is only kept until enough have come to count them all at once."""
         self.n_steps += len(rewards)
+        if not self.largest_reward:
+            self.n_episodes, self._n_envs = self.n_episodes + int(np.count_nonzero(dones)), len(dones)
         self._recent.append((actions.copy(), rewards.copy()))
         if not self.has_changed:
             self._watch_observations(obs, dones)
@@ -96,7 +98,9 @@ class Diagnostics(Part):
 
     def check_rewards(self, patience: int = STEPS_WITHOUT_REWARD_AT_END) -> None:
         self._count()
-        if self.n_steps >= patience and not self.largest_reward:
+        # Many envs reach that count before any of them has come to the end of its episode.
+        has_had_time = self.n_episodes >= self._n_envs or self.n_steps >= patience * self._n_envs
+        if self.n_steps >= patience and has_had_time and not self.largest_reward:
             self._warn(
                 "rewards",
                 f"There has been no reward in {self.n_steps} steps, so there is nothing to learn from. Check that the "
@@ -104,14 +108,17 @@ class Diagnostics(Part):
                 "toward it, or show the way with learn_offline.",
             )
 
-    def note_values(self, predicted: np.ndarray, realised: np.ndarray, gamma: float) -> None:
-        """Take in the values of some recent steps, and the discounted returns that followed them."""
+    def note_values(self, predicted: np.ndarray, realised: np.ndarray, gamma: float, unit: float = 1.0) -> None:
+        """Take in the values of some recent steps, and the discounted returns that followed them.
+
+        :param unit: what the noted rewards are divided by before they are learned
+        """
         self._count()
         self.figures["diagnostics/predicted_return"] = float(predicted.mean())
         self.figures["diagnostics/realised_return"] = float(realised.mean())
         size = float(np.abs(predicted).mean())
         self.first_value = size if self.first_value is None else self.first_value
-        possible = self.largest_reward / max(1 - gamma, 1 / max(self.n_steps, 1))
+        possible = self.largest_reward / unit / max(1 - gamma, 1 / max(self.n_steps, 1))
         if self.largest_reward and size > DIVERGED * max(possible, self.first_value):
             self._warn(
                 "values",

@@ -5,7 +5,9 @@ import warnings
 import gymnasium as gym
 import numpy as np
 import pytest
+from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.logger import KVWriter, Logger
+from stable_baselines3.common.vec_env import VecNormalize
 
 from sb3_ext import AS_PUBLISHED, REINFORCE, DoubleDuelingPERDQN, RainbowDQN
 from tests.agents import At, small
@@ -71,3 +73,19 @@ def test_values_that_diverge_are_reported():
 
     with pytest.warns(UserWarning, match="values have diverged"):
         small(DoubleDuelingPERDQN, **AS_PUBLISHED).learn(520, At(300, blow_up))
+
+
+@pytest.mark.filterwarnings("error")
+def test_many_envs_get_time_to_reach_their_first_reward():
+    def pays_late():
+        env = gym.wrappers.TimeLimit(gym.make("MountainCar-v0").unwrapped, 100)
+        return gym.wrappers.TransformReward(env, lambda _: float(env._elapsed_steps == 100))
+
+    model = small(DoubleDuelingPERDQN, make_vec_env(pays_late, 64), target_update_interval=64)
+    assert model.learn(6400).replay_buffer.rewards.any()
+
+
+@pytest.mark.filterwarnings("error")
+def test_values_in_vec_normalizes_units_have_not_diverged():
+    env = make_vec_env(lambda: gym.wrappers.TransformReward(gym.make("CartPole-v1"), lambda paid: 1e-4 * paid))
+    assert logged(small(RainbowDQN, VecNormalize(env), train_freq=1), 1200)["predicted_return"] > 0.1

@@ -20,6 +20,8 @@ class RewardStatistics(NamedTuple):
     scale: float
     lowest_return: float
     highest_return: float
+    #: The size of the largest reward, unclipped.
+    largest: float = 0.0
 
 
 def discounted_returns(rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray:
@@ -31,18 +33,22 @@ def discounted_returns(rewards: np.ndarray, discounts: np.ndarray) -> np.ndarray
     return returns
 
 
+def reward_limit(rewards: np.ndarray) -> float:
+    """The size that rewards are clipped to; 0 while every reward is 0."""
+    sizes = np.abs(rewards[rewards != 0])
+    rank = max(sizes.size - WITNESSES, 0)
+    return OUTLIER * float(np.partition(sizes, rank)[rank]) if sizes.size else 0.0
+
+
 def reward_statistics(rewards: np.ndarray, terminations: np.ndarray, gamma: float) -> RewardStatistics | None:
     """None while every reward is 0. A time limit is bootstrapped over, so a return runs on into the next episode.
 
     :param rewards: (steps, ...)
     :param terminations: (steps, ...)
     """
-    sizes = np.abs(rewards[rewards != 0])
-    if not sizes.size:
+    if not (limit := reward_limit(rewards)):
         return None
-    rank = max(sizes.size - WITNESSES, 0)
-    limit = OUTLIER * float(np.partition(sizes, rank)[rank])
     clipped = rewards.astype(np.float64).clip(-limit, limit)
     returns = discounted_returns(clipped, gamma * ~terminations)
     scale = float(np.sqrt(np.mean(clipped**2))) / 2
-    return RewardStatistics(limit, scale, float(returns.min()), float(returns.max()))
+    return RewardStatistics(limit, scale, float(returns.min()), float(returns.max()), float(np.abs(rewards).max()))

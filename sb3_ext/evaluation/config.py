@@ -14,7 +14,7 @@ from sb3_ext.off_policy.update import Objective
 
 # The first rate, and the updates that halve it. A table moves one weight for a quantile where a network moves many,
 # so it takes larger steps.
-_LEARNING_RATES = {"table": (2e-2, 400), "network": (4e-3, 1000), "images": (2.5e-4, 5000)}
+_LEARNING_RATES = {"table": (2e-2, 400), "network": (4e-3, 200), "images": (2.5e-4, 5000)}
 _LOWEST_SHARE = 0.01
 _CONTROL_SWITCHES = ("head", "head_kwargs", "dueling", "noisy_std", "cvar_alpha", "normalize_returns")
 

@@ -15,7 +15,7 @@ _INITIAL_SCALE = 1e-12
 
 @capture_safe
 class ScaledQuantileHead(QuantileHead):
-    """Its unit is the largest return so far, and it clips no reward. The quantiles are its first outputs."""
+    """Its unit is the largest return or reward so far, and it clips no reward. The quantiles are its first outputs."""
 
     def __init__(self, n_quantiles: int, n_outputs: int) -> None:
         super().__init__(n_outputs)
@@ -28,5 +28,5 @@ class ScaledQuantileHead(QuantileHead):
         return Distribution(outputs[..., : self.n_quantiles])
 
     def calibrate(self, rewards: RewardStatistics, values: Tensor | None, last_layer: nn.Module) -> None:
-        largest = max(self.scale.item(), -rewards.lowest_return, rewards.highest_return)
+        largest = max(self.scale.item(), -rewards.lowest_return, rewards.highest_return, rewards.largest)
         super().calibrate(rewards._replace(scale=largest, limit=math.inf), values, last_layer)

@@ -11,8 +11,10 @@ from sb3_ext.acceleration import capture_safe
 from sb3_ext.nn.channels import channel_axis_of
 from sb3_ext.observations import is_image
 
-#: No input is further than this from 0.
+#: Inputs are squashed toward this size.
 BOUND = 5.0
+#: Between so many spreads from the centre, where the squash has gone flat, they grow with the logarithm.
+FAR, FARTHEST = 15.0, 1e5
 #: The share of the deviations that count in full. Larger ones count as the largest of these.
 INLIERS = 0.95
 
@@ -39,8 +41,9 @@ def centre_and_spread(samples: Tensor) -> tuple[Tensor, Tensor]:
 
 @capture_safe
 class BoxNormalizer(nn.Module):
-    """BOUND · tanh((x − centre) / spread / BOUND), for each feature, or for each channel of a grid.
+    """z = (x − centre) / spread, for each feature, or for each channel of a grid, then squashed.
 
+    The squash is BOUND · tanh(z / BOUND), with a logarithmic tail, so that rare large values stay distinct.
     A feature that has never varied gives 0, since no weight has learned what to make of it.
 
     :param channel_axis: for a convolution, which needs the same thing to look the same in every cell
@@ -60,7 +63,8 @@ class BoxNormalizer(nn.Module):
         self.register_buffer("is_fitted", th.zeros((), dtype=th.bool))
 
     def forward(self, obs: Tensor) -> Tensor:
-        return BOUND * th.tanh((obs - self.centre) / self.spread / BOUND)
+        z = (obs - self.centre) / self.spread
+        return BOUND * th.tanh(z / BOUND) + z.sign() * (z.abs().clamp(FAR, FARTHEST) / FAR).log()
 
     def fit(self, obs: Tensor, share: float) -> None:
         """Move the statistics this share of the way to those of a batch. A feature's first are taken whole."""

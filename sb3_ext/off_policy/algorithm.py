@@ -464,11 +464,15 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             self._collector.is_in_step, self._rollout.early_actions = False, None
         if is_new or self.num_timesteps:
             self._start_run()
-        if self.ep_info_buffer is None:
-            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=config.stats_window_size) for _ in range(2))
-        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
+        self._start_logging()
         loop.is_set_up = True
         return config
+
+    def _start_logging(self) -> None:
+        """What ``dump_logs`` needs, and only ``learn`` sets up."""
+        if self.ep_info_buffer is None:
+            self.ep_info_buffer, self.ep_success_buffer = (deque(maxlen=self._stats_window_size) for _ in range(2))
+        self.start_time, self._num_timesteps_at_start = time.time_ns(), self.num_timesteps
 
     def _check_fit_for_own_loop(self, config: Config) -> None:
         """A model that ``learn`` has trained may have come to the end of its schedules."""
@@ -490,8 +494,8 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         """The name of a setting that the user gave and that changes with SB3's progress, if there is one."""
         if callable(config.given["learning_rate"]) and self.lr_schedule(1.0) != self.lr_schedule(0.0):
             return "learning_rate"
-        is_annealed = config.given["per_final_beta"] is not None and config.per_final_beta != config.per_beta
-        return "per_final_beta" if is_annealed else None
+        given = [name for name in ("per_final_beta", "per_beta") if config.given[name] is not None]
+        return given[0] if given and config.per_final_beta != config.per_beta else None
 
     # Logs
 
@@ -514,7 +518,8 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             raise ValueError(f"{type(self.replay_buffer).__name__} cannot keep logs; leave replay_buffer_class unset")
         self.replay_buffer.logs = self._log_buffer(logs)
         self._note_inputs(logs.action_masks)
-        self._warm_up.is_needless = self._warm_up.has_reward = True
+        if n_updates or self._learner.n_updates:
+            self._warm_up.is_needless = self._warm_up.has_reward = True
         self._calibration.start_anew()
         self._offline.n_budgeted = self._offline.n_left = n_updates
         self._runner.expect(n_updates)
@@ -573,9 +578,10 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     def _compare_forecasts(self) -> None:
         buffer, network, gamma = self.replay_buffer, self.policy.networks[1], self._config.gamma
         if isinstance(buffer, PrioritizedReplayBuffer) and buffer.size():
-            self._diagnostics.note_values(
-                *forecasts.predicted_and_realised(network, buffer, self._normalizer, gamma), gamma
-            )
+            normalizer = self._normalizer
+            unit = 1.0 if normalizer is None else float(normalizer.unnormalize_reward(np.ones(())))
+            returns = forecasts.predicted_and_realised(network, buffer, normalizer, gamma)
+            self._diagnostics.note_values(*returns, gamma, unit)
 
     def _train_if_due(self, n_steps_collected: int, act_first: bool) -> None:
         config = self._config

@@ -7,7 +7,7 @@ import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.vec_env import VecNormalize
 
-from sb3_ext.distributions.reward_statistics import RewardStatistics, reward_statistics
+from sb3_ext.distributions.reward_statistics import RewardStatistics, reward_limit, reward_statistics
 from sb3_ext.observations import map_parts, parts_of
 from sb3_ext.parts import Part
 from sb3_ext.replay import PrioritizedReplayBuffer
@@ -21,6 +21,8 @@ SHORTEST_INTERVAL, LONGEST_INTERVAL = 25, 500
 TRANSITIONS_PER_UPDATE = 100
 #: A buffer that was lost speaks for the task again once it has its former size, or this one.
 ENOUGH_TRANSITIONS = 10_000
+#: Rewards of this many times their former size come from another task.
+NEW_TASK = 2.0
 
 
 class Calibration(Part):
@@ -37,10 +39,15 @@ class Calibration(Part):
         self.next_review = self.n_transitions = 0
 
     def is_due(self, n_updates: int, buffers: list[Any]) -> bool:
-        if n_updates < self.next_review:
-            return False
+        return n_updates >= self.next_review and any(map(_size, buffers))
+
+    def _speaks_for_the_task(self, buffers: list[Any], normalizer: VecNormalize | None, head: Any) -> bool:
+        """A buffer that is refilling lacks much of what the network knows, unless its rewards show a new task."""
         capacity = sum(buffer.buffer_size * buffer.n_envs for buffer in buffers)
-        return sum(map(_size, buffers)) >= max(min(self.n_transitions, capacity, ENOUGH_TRANSITIONS), 1)
+        if sum(map(_size, buffers)) >= min(self.n_transitions, capacity, ENOUGH_TRANSITIONS):
+            return True
+        rewards = [buffer._normalize_reward(buffer.rewards[: buffer.size()], normalizer).ravel() for buffer in buffers]
+        return head.has_units and reward_limit(np.concatenate(rewards)) > NEW_TASK * head.reward_limit.item()
 
     @th.no_grad()
     def review(
@@ -55,6 +62,9 @@ class Calibration(Part):
     ) -> None:
         networks, has_masks = policy.all_networks, any(map(_has_masks, buffers))
         online, target = networks[:2]
+        if not self._speaks_for_the_task(buffers, normalizer, online.head):
+            self.next_review = n_updates + SHORTEST_INTERVAL
+            return
         self.n_transitions = sum(map(_size, buffers))
         longest = max(LONGEST_INTERVAL, self.n_transitions // TRANSITIONS_PER_UPDATE)
         interval = min(max(n_updates // 10, SHORTEST_INTERVAL), longest)

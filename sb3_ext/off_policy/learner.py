@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from sb3_ext.acceleration import Runner
 from sb3_ext.config import Config
 from sb3_ext.off_policy.calibration import Calibration
-from sb3_ext.off_policy.update import STATISTICS, Objective, ReplayUpdate, Source
+from sb3_ext.off_policy.update import Objective, ReplayUpdate, Source
 from sb3_ext.parts import Part
 from sb3_ext.replay import PrioritizedReplayBuffer
 from sb3_ext.replay.normalization import normalized_keys
@@ -40,7 +40,7 @@ class Learner(Part):
     ) -> None:
         self._runner, self._calibration, self._make_objective = runner, calibration, make_objective
         self.n_updates = 0
-        self._running: tuple[th.Tensor, int] | None = None
+        self._running: tuple[th.Tensor, tuple[str, ...], int] | None = None
 
     def copy_target(self, policy: Any, tau: float) -> None:
         online, target = policy.networks
@@ -80,7 +80,7 @@ class Learner(Part):
             policy.set_training_mode(True)
         counts = range(self.n_updates, self.n_updates + n_updates)
         rates = [averaging_rate(count, config.weight_averaging or 1) for count in counts]
-        self._running = update.run(rates, config.gamma, caution, config.max_grad_norm, rng), n_updates
+        self._running = update.run(rates, config.gamma, caution, config.max_grad_norm, rng), update.keys, n_updates
         runner.n_calls += n_updates
         self.n_updates += n_updates
 
@@ -88,11 +88,11 @@ class Learner(Part):
         """Wait for the steps that ``start`` began, if any, and return what to log of them."""
         if self._running is None:
             return {}
-        (sums, n_updates), self._running = self._running, None
+        (sums, keys, n_updates), self._running = self._running, None
         totals = sums.tolist()
         if not math.isfinite(totals[0]):
             raise ValueError(
                 f"The loss is {totals[0]}: the TD error is NaN or infinite, so training has diverged. "
                 "Lower learning_rate, or scale the rewards and observations."
             )
-        return {key: total / n_updates for key, total in zip(STATISTICS, totals, strict=False)}
+        return {key: total / n_updates for key, total in zip(keys, totals, strict=True)}

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 from stable_baselines3.common.type_aliases import MaybeCallback
 
 from sb3_ext.off_policy.own_loop import SpacesOnly
@@ -42,7 +43,9 @@ class Offline(Part):
         with self._counting_updates(model):
             total_timesteps = model.num_timesteps + self.n_left * model.n_envs
             callback = model._init_callback(callback, progress_bar)
-            callback.on_training_start({"self": model, "total_timesteps": total_timesteps}, globals())
+            model._start_logging()
+            no_episode = {"dones": np.zeros(model.n_envs, bool), "infos": [{} for _ in range(model.n_envs)]}
+            callback.on_training_start({"self": model, "total_timesteps": total_timesteps, **no_episode}, globals())
             started, n_at_start = time.perf_counter(), self.n_left
             while self.n_left:
                 model._current_progress_remaining = self.n_left / self.n_budgeted

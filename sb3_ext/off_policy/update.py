@@ -17,8 +17,8 @@ from sb3_ext.replay.logs import LogBuffer
 from sb3_ext.replay.normalization import StagedNormalizer
 from sb3_ext.replay.sampler import joined
 
-#: The logger's keys for what ``ReplayUpdate.run`` returns. Uniform replay has only the first two.
-STATISTICS = ("train/loss", "train/mean_q", "train/priority_mean", "train/priority_max")
+#: The logger's keys for the sampler's summary, which uniform replay lacks.
+PRIORITY_KEYS = ("train/priority_mean", "train/priority_max")
 
 
 class RandomInput(NamedTuple):
@@ -97,6 +97,8 @@ class ReplayUpdate:
             for buffer, size in sources:
                 buffer.note_updates()
                 self._picks.append(Staged.zeros((buffer.sampler.priorities.n_uniforms, size), device))
+        #: The logger's key for each figure that ``run`` returns, once it has run.
+        self.keys: tuple[str, ...] = ()
         self._batches: list[PrioritizedReplayBufferSamples] = []
         self._errors = th.zeros(sum(self._sizes), device=device)
         # glibc hands freed blocks of a few megabytes back to the system, so a batch of images would fault in every
@@ -106,7 +108,7 @@ class ReplayUpdate:
     def run(
         self, rates: list[float], gamma: float, caution: float, max_grad_norm: float | None, rng: np.random.Generator
     ) -> Tensor:
-        """Take a gradient step for each averaging rate, and return the sum of their ``STATISTICS``, on the device."""
+        """Take a gradient step for each averaging rate, and return the sums of the figures in ``keys``, on the device."""
         self._optimizer_step.prepare(max_grad_norm)
         if self._scaling is not None:
             self._scaling.push()
@@ -166,7 +168,9 @@ class ReplayUpdate:
             # An item drawn twice may have two errors, and which of two writes wins on a GPU varies.
             indices = batch.indices.to(errors.device)
             errors = th.where(indices.unsqueeze(1) == indices, errors, 0.0).amax(dim=1)
-        return errors, [loss.detach(), values.mean()]
+        figures = {"train/loss": loss.detach(), "train/mean_q": values.mean()}
+        self.keys = (*figures, *(PRIORITY_KEYS if self._prioritized else ()))
+        return errors, list(figures.values())
 
     def _run_on_host_batches(self, rng: np.random.Generator) -> Tensor:
         batches = [self._sample_on_host(*source, rng) for source in self._sources]

@@ -18,6 +18,7 @@ from stable_baselines3.common.type_aliases import Schedule
 from sb3_ext.acceleration import no_autograd, overrides
 from sb3_ext.acting import as_masks
 from sb3_ext.config import Config
+from sb3_ext.distributions.reward_statistics import reward_limit
 from sb3_ext.observations import Observation, has_images
 from sb3_ext.off_policy import ReplayAlgorithm
 from sb3_ext.off_policy.algorithm import Choice
@@ -28,6 +29,8 @@ from sb3_ext.q_learning.exploration import Explorer, HalfLifeSchedule, random_ac
 from sb3_ext.q_learning.heads import HEADS, check_cvar_alpha
 from sb3_ext.q_learning.policies import ActionValuePolicy, adapt_policy
 from sb3_ext.q_learning.policy_choice import encoder_class, has_own_encoder, policy_defaults
+from sb3_ext.replay import PrioritizedReplayBuffer
+from sb3_ext.replay.transitions import Transitions
 
 _PARENT_ARGUMENTS = frozenset(inspect.signature(DQN.__init__).parameters)
 _EPSILON_SETTINGS = frozenset(
@@ -102,6 +105,19 @@ class QLearning(ReplayAlgorithm):
                 policy_kwargs.get("optimizer_kwargs") or {}
             )
         return defaults
+
+    def _log_buffer(self, logs: Transitions) -> PrioritizedReplayBuffer:
+        """An env would show whether a huge reward recurs. Logs never will, so only the user can tell."""
+        buffer, limit = super()._log_buffer(logs), reward_limit(logs.rewards)
+        outliers = np.flatnonzero(np.abs(logs.rewards) > limit)
+        if self.config.normalize_returns and outliers.size:
+            warnings.warn(
+                f"The rewards of rows {outliers.tolist()} are over ten times the size of any other, so they are taken "
+                "for glitches and clipped. If they are real, give more logs, in which they recur, or pass "
+                "normalize_returns=False with rewards of a size near 1. QRTD counts them in full.",
+                stacklevel=3,
+            )
+        return buffer
 
     def _build(self) -> None:
         super()._build()

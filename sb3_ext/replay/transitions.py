@@ -1,12 +1,14 @@
 """Logged experience: the records of whoever has been in control."""
 
 from collections.abc import Iterable, Mapping
+from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from sb3_ext import rows
 from sb3_ext.acting.masks import INFO_KEY
+from sb3_ext.config import given_arguments
 from sb3_ext.observations import Observation, map_parts
 
 
@@ -38,6 +40,8 @@ class Transitions:
         action_masks: Any = None,
         next_action_masks: Any = None,
     ) -> None:
+        _require_same_order("index", given_arguments(locals()))
+        _require_same_order("columns", {"observations": observations, "next_observations": next_observations})
         n_rows = len(np.atleast_1d(rewards := rows.numbers("rewards", rewards)))
         if not n_rows:
             raise ValueError("The logs are empty: rewards has no rows")
@@ -114,6 +118,15 @@ class Transitions:
             _joined(masks, slice(-1)) if has_masks else None,
             _joined(masks, slice(1, None)) if has_masks else None,
         )
+
+
+def _require_same_order(axis: str, arguments: dict[str, Any]) -> None:
+    """Rows and columns are matched by position, where a user of pandas may expect them to be matched by label."""
+    labels = {name: getattr(values, axis, None) for name, values in arguments.items()}
+    labelled = [(name, index) for name, index in labels.items() if getattr(index, "is_unique", False)]
+    for (first, ours), (name, theirs) in combinations(labelled, 2):
+        if not ours.equals(theirs) and len(ours) == len(theirs) and ours.isin(theirs).all():
+            raise ValueError(f"{name} has the {axis} of {first} in another order; put them in the same order")
 
 
 def _observations(name: str, values: Any, n_rows: int) -> Observation:

@@ -9,7 +9,7 @@ from stable_baselines3.common.torch_layers import BaseFeaturesExtractor
 
 from sb3_ext import DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 from sb3_ext.distributions.reward_statistics import discounted_returns, reward_statistics
-from sb3_ext.nn.normalizer import BOUND, BoxNormalizer, centre_and_spread
+from sb3_ext.nn.normalizer import BoxNormalizer, centre_and_spread
 from tests.agents import STEADY, At, assert_same_weights, every_agent, small
 from tests.envs import Noise, image_space
 
@@ -58,7 +58,9 @@ def test_centre_and_spread_are_safe_for_constant_rare_and_wild_features():
     normalizer = BoxNormalizer(spaces.Box(-np.inf, np.inf, (4,)))
     normalizer.fit(samples, share=1)
     inputs = normalizer(th.tensor([[8.0, 1, 1e30, 0]]))[0]
-    assert inputs.tolist() == pytest.approx([0, 1, BOUND, 0], abs=0.06)
+    assert inputs.tolist() == pytest.approx([0, 1, 13.8, 0], abs=0.06)
+    far = normalizer(th.tensor([[7, 0, size, 0.0] for size in (-300, -100, 100, 300)]))[:, 2]
+    assert far.tolist() == pytest.approx([-8, -6.9, 6.9, 8], abs=0.1)
 
 
 def test_small_codes_in_a_byte_image_reach_the_network_at_full_size():
@@ -168,3 +170,9 @@ def test_a_run_whose_units_change_resumes_exactly_and_agrees_across_paths(agent,
     resumed.load_replay_buffer(tmp_path / "buffer")
     assert_same_weights(resumed.resume(), whole)
     assert_same_weights(start("always"), whole, atol=1e-4)
+
+
+def test_a_loaded_model_takes_on_the_larger_rewards_of_a_new_env(tmp_path):
+    trained(DoubleDuelingPERDQN, lambda action, *_: 1 + action, 3000).save(tmp_path / "model")
+    model = DoubleDuelingPERDQN.load(tmp_path / "model", Bandit(lambda action, *_: 100 + 100 * action), device="cpu")
+    assert model.learn(1500).q_values(OBS)[1] == pytest.approx(200, rel=0.05)

@@ -244,3 +244,13 @@ def test_minaris_dict_observations_are_kept_and_its_tuples_refused(as_dict, mina
 def test_a_datasets_name_is_not_a_dataset():
     with pytest.raises(ValueError, match=r"minari\.load_dataset"):
         Transitions.from_minari("logs-v0")
+
+
+def test_pandas_labels_in_another_order_are_refused_and_shifted_ones_are_not():
+    frame = pd.DataFrame(np.arange(12.0).reshape(6, 2), columns=["a", "b"])
+    zeros = np.zeros(6)
+    with pytest.raises(ValueError, match="next_observations has the columns of observations in another order"):
+        Transitions(frame, zeros, zeros, frame[["b", "a"]], zeros)
+    with pytest.raises(ValueError, match="rewards has the index of observations in another order"):
+        Transitions(frame, zeros, frame["a"][::-1], frame, zeros)
+    assert Transitions(frame[:-1], zeros[1:], frame["a"][1:], frame[1:], zeros[1:]).goes_on.sum() == 4
