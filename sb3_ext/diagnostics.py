@@ -59,7 +59,7 @@ class Diagnostics(Part):
         self._first_obs = self._first_obs or [part[0].copy() for part in parts]
         self.has_changed = any((part != first).any() for part, first in zip(parts, self._first_obs, strict=True))
         # A bandit, whose episodes take one step, needs no observations.
-        self._n_going_on += np.count_nonzero(~dones)
+        self._n_going_on += int(np.count_nonzero(~dones))
         if self._n_going_on >= STEPS_WITHOUT_CHANGE and not self.has_changed:
             self._warn(
                 "observations",

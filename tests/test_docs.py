@@ -65,9 +65,8 @@ def run_samples(tmp_path, monkeypatch):
     def run(page):
         names = {"__name__": "sample"}
         for sample in samples(page):
-            exec(
-                compile(re.sub(r"\.learn\(\d+(_\d{3})+", ".learn_briefly(200", sample), f"<{page.name}>", "exec"), names
-            )
+            brief = re.sub(r"\.learn\(\d+(_\d{3})+", ".learn_briefly(200", sample)
+            exec(compile(re.sub(r"n_updates=\d+(_\d{3})+", "n_updates=100", brief), f"<{page.name}>", "exec"), names)
         return names
 
     with patch.dict(HEADS), patch.dict(TARGET_RULES), patch.dict(BASELINES):

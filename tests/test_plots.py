@@ -30,9 +30,10 @@ def close_figures():
 def model():
     """In every state, action 0 has the quantiles [0, 0, 9] and action 1 has [2, 2, 2]."""
     model = small(PrioritizedQRDQN, Ring(), dueling=False, policy_kwargs={"n_quantiles": 3, "net_arch": []})
+    (layer,) = model.policy.acting_network.quantile_net
     with th.no_grad():
-        model.quantile_net.quantile_net[0].weight.zero_()
-        model.quantile_net.quantile_net[0].bias.copy_(th.tensor([9.0, 2, 0, 2, 0, 2]))
+        layer.weight.zero_()
+        layer.bias.copy_(th.tensor([9.0, 2, 0, 2, 0, 2]))
     return model
 
 

@@ -64,7 +64,7 @@ REFUSED = {
     "policy_kwargs": {"net_arch": [4]},
     "dueling": False,
     "noisy": False,
-    "noisy_std": 0.1,
+    "noisy_std": 0.3,
     "head": "scalar",
     "n_atoms": 5,
     "v_min": -5,
@@ -285,7 +285,7 @@ def test_a_stock_buffer_put_in_by_hand_brings_its_limits():
         50, model.observation_space, model.action_space
     )
     assert (model.learn(40).per_mode, model.n_steps, model.replay_buffer) == ("uniform", 1, mine)
-    with pytest.raises(ValueError, match=r"per_mode .* ReplayBuffer"):
+    with pytest.raises(ValueError, match=r"per_mode .*=ReplayBuffer"):
         prioritized.learn(40)
 
 
@@ -329,7 +329,7 @@ def test_an_exploration_schedule_given_to_load_runs_over_the_next_call(schedule)
 def replace_last_layer(model):
     with th.random.fork_rng():
         th.manual_seed(0)
-        model.q_net.q_net[2] = nn.Linear(16, 3)
+        model.q_net.q_net[-1] = nn.Linear(16, 3)
     model.policy.optimizer = th.optim.Adam(model.q_net.parameters(), eps=1e-4)
 
 
@@ -342,7 +342,7 @@ SURGERY = {
     "a replaced layer": replace_last_layer,
     "fewer parameters": lambda model: model.policy.optimizer.param_groups[0]["params"].pop(0),
     "a wrapped step": halve_each_step,
-    "a forgotten moment": lambda model: model.policy.optimizer.state.pop(model.q_net.q_net[2].weight),
+    "a forgotten moment": lambda model: model.policy.optimizer.state.pop(model.q_net.q_net[-1].weight),
     "a hook": lambda model: model.q_net.register_forward_hook(lambda _, __, q: 2 * q),
 }
 

@@ -27,8 +27,9 @@ def print_speed(python: str | None, n_updates: int, n_rounds: int = 3) -> None:
     for seed in range(n_rounds):
         for agent in AGENTS:
             rates.setdefault(agent, []).append(updates_per_second(agent, "battery", "mixed", seed, n_updates))
-        runs = [(peer, "battery", "mixed", seed) for peer in PEERS]
-        for peer, result in zip(PEERS, run_peers(python, runs, n_updates), strict=True) if python else ():
+        runs = [(peer, "battery", "mixed", seed) for peer in (*PEERS, "cql_quantiles")]
+        # Its rate leaves out the start, so a longer run would tell no more.
+        for (peer, *_), result in zip(runs, run_peers(python, runs, 1000), strict=True) if python else ():
             rates.setdefault(peer, []).append(result["rate"])
     for agent, values in rates.items():
         print(f"{agent}: {np.median(values):.0f} updates a second ({min(values):.0f} to {max(values):.0f})")

@@ -33,7 +33,9 @@ def train(agent: str, logs: str, seed: int, n_updates: int, out: str, settings: 
         "encoder_factory": d3rlpy.models.VectorEncoderFactory(settings["net_arch"]),
         "observation_scaler": d3rlpy.preprocessing.StandardObservationScaler() if is_raw else None,
     }
-    if agent == "cql":
+    if agent != "bc":
+        if agent == "cql_quantiles":
+            shared["q_func_factory"] = d3rlpy.models.QRQFunctionFactory(n_quantiles=settings["n_quantiles"])
         config = d3rlpy.algos.DiscreteCQLConfig(
             **shared,
             target_update_interval=settings["updates_per_target"],
@@ -54,7 +56,7 @@ def train(agent: str, logs: str, seed: int, n_updates: int, out: str, settings: 
     def scores(batch: th.Tensor) -> th.Tensor:
         batch = model.observation_scaler.transform(batch) if is_raw else batch
         modules = model.impl.modules
-        return modules.q_funcs[0](batch).q_value if agent == "cql" else modules.imitator(batch).logits
+        return modules.q_funcs[0](batch).q_value if agent != "bc" else modules.imitator(batch).logits
 
     model.impl.modules.freeze()
     rate = (n_updates - 1) / (clock[-1] - clock[0])

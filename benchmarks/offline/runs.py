@@ -74,7 +74,7 @@ def _flat(space: spaces.Space, observations: Any) -> np.ndarray:
 
 def run_peers(python: str, runs: list[tuple[str, str, str, int]], n_updates: int) -> list[dict[str, Any]]:
     """:param runs: the agent, the task, the kind of logs and the seed of each"""
-    settings = {name: RECIPE[name] for name in ("batch_size", "learning_rate", "net_arch")}
+    settings = {name: RECIPE[name] for name in ("batch_size", "learning_rate", "net_arch", "n_quantiles")}
     settings["updates_per_target"] = RECIPE["target_update_interval"] // RECIPE["steps_per_update"]
     with TemporaryDirectory() as folder:
         jobs = []

@@ -58,7 +58,7 @@ def coverage(logged: np.ndarray, starts: np.ndarray, following: np.ndarray, disc
     mass, visits = np.bincount(starts, minlength=n_pairs) / len(starts), np.zeros(n_pairs)
     for _ in range(_LONGEST_WALK):
         visits += mass
-        mass = np.bincount(ends, mass[sources] * chances, n_pairs)
+        mass = np.bincount(ends, mass[sources] * chances, n_pairs)  # type: ignore[assignment]
         if mass.sum() < _NEGLIGIBLE:
             break
     stays = max(1 - visits[counts == 0].sum(), 0.0)

@@ -1,6 +1,7 @@
 """Another's logs, with what the evaluated agent would have done in each of their states."""
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -41,9 +42,7 @@ class AgentLogs(LogBuffer):
         states = of_states(*(rows.members(name, getattr(logs, name), self.observation_space, n_rows) for name in names))
         masks, n_states = of_states(logs.action_masks, logs.next_action_masks), n_rows + int(is_open.sum())
         batches = (slice(at, at + _STATES_PER_CALL) for at in range(0, n_states, _STATES_PER_CALL))
-        answers = [
-            ask(map_parts(lambda x, at=at: x[at], states), None if masks is None else masks[at]) for at in batches
-        ]  # type: ignore[misc]
+        answers = [ask(map_parts(itemgetter(at), states), None if masks is None else masks[at]) for at in batches]
         answered: Any = rows.members("The agent's action", np.concatenate(answers), space, n_states)
         chosen, logged = (part.astype(np.int64).ravel() - int(space.start) for part in (answered, self.actions))
 

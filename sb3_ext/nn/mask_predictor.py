@@ -17,8 +17,8 @@ _LEARNING_RATE, _BATCH_SIZE, _N_PASSES = 1e-2, 256, 3
 class MaskPredictor(nn.Module):
     """Stands in for a mask that the caller does not give, since no transition teaches a forbidden action's value.
 
-    It is apart from the agent's network. Pushing forbidden actions' values down instead spreads to the states that allow
-    them, which the agent then hardly tries. Its weights are buffers, because the agent's optimizer has no part in them.
+    It is apart from the agent's network. Pushing forbidden actions' values down instead spreads to the states that
+    allow them, which the agent then hardly tries. Its weights are buffers: the agent's optimizer has no part in them.
     """
 
     def __init__(self, n_features: int, n_actions: int) -> None:

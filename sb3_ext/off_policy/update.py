@@ -108,7 +108,7 @@ class ReplayUpdate:
     def run(
         self, rates: list[float], gamma: float, caution: float, max_grad_norm: float | None, rng: np.random.Generator
     ) -> Tensor:
-        """Take a gradient step for each averaging rate, and return the sums of the figures in ``keys``, on the device."""
+        """Take a gradient step for each averaging rate. Returns the sum of each figure in ``keys``, on the device."""
         self._optimizer_step.prepare(max_grad_norm)
         if self._scaling is not None:
             self._scaling.push()

@@ -112,7 +112,7 @@ def _settle_exploration(settle: Settler) -> None:
     first = settle.number("exploration_initial_eps", 0, 1, default=first, change="free")
     last = min(settle.defaults["exploration_final_eps"], first)
     last = settle.number("exploration_final_eps", 0, 1, default=last, change="free")
-    own = LinearSchedule(first, last, fraction) if half_life is None else HalfLifeSchedule(first, last, half_life)
+    own = HalfLifeSchedule(first, last, half_life) if fraction is None else LinearSchedule(first, last, fraction)
     if not callable(schedule := settle.take("exploration_schedule", own, change="free")):
         raise ValueError(f"exploration_schedule ({schedule!r}) must be a function of the progress remaining")
 

@@ -108,7 +108,7 @@ class ActionValueNetwork(BasePolicy):
             [linear(n_in, n_out), *([nn.LayerNorm(n_out)] if layer_norm else []), activation_fn()]
             for n_in, n_out in pairwise(sizes[:-1])
         ]
-        blocks.append([linear(*sizes[-2:])])
+        blocks.append([linear(sizes[-2], sizes[-1])])
         self._trunk_noise_size = 0
         if self.head.n_fractions:
             # The levels come in before the last hidden layer, but never on the raw observation.
@@ -222,8 +222,8 @@ class ActionValueNetwork(BasePolicy):
         def follow(tau: Tensor) -> None:
             for own, source in weights:
                 own.lerp_(source, tau)
-            for own, source in statistics:
-                own.copy_(source)
+            for statistic, latest in statistics:
+                statistic.copy_(latest)
 
         return follow
 

@@ -122,7 +122,7 @@ class Transitions:
 
 def _require_same_order(axis: str, arguments: dict[str, Any]) -> None:
     """Rows and columns are matched by position, where a user of pandas may expect them to be matched by label."""
-    labels = {name: getattr(values, axis, None) for name, values in arguments.items()}
+    labels: dict[str, Any] = {name: getattr(values, axis, None) for name, values in arguments.items()}
     labelled = [(name, index) for name, index in labels.items() if getattr(index, "is_unique", False)]
     for (first, ours), (name, theirs) in combinations(labelled, 2):
         if not ours.equals(theirs) and len(ours) == len(theirs) and ours.isin(theirs).all():

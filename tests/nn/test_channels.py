@@ -11,7 +11,7 @@ from stable_baselines3.common.torch_layers import FlattenExtractor
 from stable_baselines3.dqn import policies as sb3
 
 from sb3_ext import REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN
-from sb3_ext.nn import GridCNN, ImpalaCNN
+from sb3_ext.nn import GridCNN
 from sb3_ext.q_learning import policies as ours
 from tests.envs import Noise
 

@@ -14,8 +14,7 @@ from tests.envs import Fork, Ring
 
 
 def relative_error(agent, env, budget=6_000, **kwargs):
-    # "always" spares the tests' time: they share one compiled update for each agent.
-    model = agent("MlpPolicy", env, gamma=0.9, seed=0, accelerate="always", device="cpu", **kwargs).learn(budget)
+    model = agent("MlpPolicy", env, gamma=0.9, seed=0, device="cpu", **kwargs).learn(budget)
     truth = env.true_q(0.9)
     return np.abs(model.q_values(np.arange(4)) - truth).max() / np.abs(truth).max()
 

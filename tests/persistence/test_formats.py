@@ -1,4 +1,4 @@
-"""Files of format 1, each saved at step 51 of 100, must open whole in every release. They are never written again."""
+"""Files of each format, saved at step 51 of 100, must open whole in every release. They are never written again."""
 
 import json
 from pathlib import Path
@@ -10,9 +10,11 @@ from torch import nn
 
 from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 from sb3_ext.off_policy import learner
+from sb3_ext.persistence import FORMAT_VERSION
 from tests.envs import Counter, Noise
 
-FOLDER = Path(__file__).parent / "format_1"
+HERE = Path(__file__).parent
+FOLDER = HERE / "format_1"
 BUDGET = 100
 CASES = {
     "per_dqn": (DoubleDuelingPERDQN, Counter),
@@ -22,7 +24,11 @@ CASES = {
     "frames": (DoubleDuelingPERDQN, lambda: Noise(spaces.Box(0, 1, (128,), np.float32))),
     "reinforce": (REINFORCE, Counter),
     "qrtd": (QRTD, Counter),
+    "logs": (RainbowDQN, Counter),
 }
+FILES = [
+    (folder, name) for folder in sorted(HERE.glob("format_*")) for name in CASES if (folder / f"{name}.zip").exists()
+]
 
 
 class Scripted:
@@ -41,18 +47,24 @@ def contents(model):
     batch = model.replay_buffer.sample(2000, rng=np.random.default_rng(0))
     rows = np.unique(batch.indices, return_index=True)[1]
     stored = [part[rows].sum().item() for part in batch[:5]]
+    if (logs := model.replay_buffer.logs) is not None:
+        stored += [logs.size(), float(logs.rewards.sum()), float(logs.priorities.sum())]
     return [*answers.ravel().tolist(), sum(moments), float(model.replay_buffer.priorities.sum()), *stored]
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_the_files_open_whole_and_the_run_finishes(name):
+def test_the_present_format_has_its_files():
+    assert {name for folder, name in FILES if folder.name == f"format_{FORMAT_VERSION}"} == set(CASES)
+
+
+@pytest.mark.parametrize(("folder", "name"), FILES, ids=lambda part: getattr(part, "name", part))
+def test_the_files_open_whole_and_the_run_finishes(folder, name):
     algorithm, make_env = CASES[name]
     model = algorithm.load(
-        FOLDER / name, make_env(), device="cpu", **{"agent": Scripted()} if algorithm is QRTD else {}
+        folder / name, make_env(), device="cpu", **{"agent": Scripted()} if algorithm is QRTD else {}
     )
     if algorithm is not REINFORCE:
-        model.load_replay_buffer(FOLDER / name)
-    expected = json.loads((FOLDER / "expected.json").read_text())[name]
+        model.load_replay_buffer(folder / name)
+    expected = json.loads((folder / "expected.json").read_text())[name]
     assert contents(model) == pytest.approx(expected, rel=1e-4, abs=1e-5)
     assert model.resume().num_timesteps >= BUDGET
 
