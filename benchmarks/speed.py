@@ -1,4 +1,4 @@
-"""Env steps a second through ``learn()``: our agents, with their default features on, against the stock ones.
+"""Env steps a second through ``learn()``: the papers' agents and our default recipe, against the stock ones.
 
 python benchmarks/speed.py
 
@@ -46,9 +46,11 @@ class Case(NamedTuple):
 
 EAGER, BFLOAT16 = (("accelerate", "never"),), (("mixed_precision", True),)
 PLAIN = (("double_q", False), ("dueling", False), ("per_mode", "uniform"), ("n_steps", 1))
+RECIPE = tuple(dict.fromkeys(AS_PUBLISHED).items())
 PAIRS = {"per_dqn": (DoubleDuelingPERDQN, DQN), "rainbow": (RainbowDQN, DQN), "per_qrdqn": (PrioritizedQRDQN, QRDQN)}
 CASES = {
     "cartpole-per_dqn": Case(*PAIRS["per_dqn"], "CartPole", SMALL, 2000),
+    "cartpole-per_dqn-recipe": Case(*PAIRS["per_dqn"], "CartPole", SMALL, 2000, RECIPE),
     "cartpole-per_dqn-zoo": Case(*PAIRS["per_dqn"], "CartPole", ZOO, 1024),
     "cartpole-rainbow": Case(*PAIRS["rainbow"], "CartPole", SMALL, 2000),
     "cartpole-per_qrdqn": Case(*PAIRS["per_qrdqn"], "CartPole", SMALL, 600),
