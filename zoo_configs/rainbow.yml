@@ -40,7 +40,7 @@ MinAtar/Breakout-v0: &minatar
   weight_averaging: 0
   cut_windows: false
   exploration_hold: 1
-  noiseless_targets: false
+  slow_noise: false
 MinAtar/Asterix-v0: *minatar
 MinAtar/Freeway-v0: *minatar
 MinAtar/Seaquest-v0: *minatar
@@ -82,4 +82,4 @@ atari:
   weight_averaging: 0
   cut_windows: false
   exploration_hold: 1
-  noiseless_targets: false
+  slow_noise: false

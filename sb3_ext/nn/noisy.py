@@ -12,6 +12,10 @@ from torch.nn import functional as F
 from sb3_ext.acceleration import capture_safe
 from sb3_ext.nn.linear import Linear
 
+#: Adam moves every parameter by about the learning rate, even on a gradient that is all noise. At 1e-3 that alone
+#: makes σ large enough to drown the gaps between the actions' values. In these units it drifts that much less.
+SLOW_UNIT = 0.02
+
 
 @capture_safe
 class NoisyLinear(Linear):
@@ -20,18 +24,21 @@ class NoisyLinear(Linear):
     :param in_features: the number of inputs
     :param out_features: the number of outputs
     :param std: σ₀; each σ starts at σ₀ / √in_features
+    :param slow: keep σ in units of ``SLOW_UNIT``
     """
 
-    def __init__(self, in_features: int, out_features: int, std: float = 0.5) -> None:
+    def __init__(self, in_features: int, out_features: int, std: float = 0.5, slow: bool = False) -> None:
         super().__init__(in_features, out_features)
+        self.unit = SLOW_UNIT if slow else 1.0
+        std /= self.unit
         self.weight_sigma = nn.Parameter(th.full_like(self.weight, std / math.sqrt(in_features)))
         self.bias_sigma = nn.Parameter(th.full_like(self.bias, std / math.sqrt(in_features)))
 
     def forward(self, inputs: Tensor, noise_in: Tensor | None = None, noise_out: Tensor | None = None) -> Tensor:
         if noise_in is None or noise_out is None:
             return super().forward(inputs)
-        weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
-        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
+        weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in), value=self.unit)
+        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out, value=self.unit))
 
 
 @capture_safe

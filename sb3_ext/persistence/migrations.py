@@ -40,7 +40,7 @@ _FORMAT_1_DEFAULTS = {
     **dict.fromkeys(("normalize_observations", "normalize_returns", "layer_norm", "match_mean", "cut_windows"), False),
     "weight_averaging": 0,
     "exploration_hold": 1,
-    "noiseless_targets": False,
+    "slow_noise": False,
     "per_eps": 1e-6,
 }
 

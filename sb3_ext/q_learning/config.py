@@ -55,6 +55,7 @@ def _settle_network(settle: Settler) -> None:
     for name in ("dueling", "noisy", "mixed_precision", "normalize_observations", "normalize_returns", "layer_norm"):
         settle.choice(name, change="never")
     settle.number("noisy_std", 0, unless=not settle.values["noisy"] and "with noisy=False", change="never")
+    settle.choice("slow_noise", unless=not settle.values["noisy"] and "with noisy=False", change="never")
     head = settle.choice("head", HEADS, change="never")
     _settle_part(settle, "head", HEADS, "arguments", "never")
 
@@ -67,7 +68,6 @@ def _settle_network(settle: Settler) -> None:
 def _settle_targets(settle: Settler) -> None:
     values = settle.values
     settle.choice("double_q")
-    settle.choice("noiseless_targets", unless=not values["noisy"] and "with noisy=False")
     settle.number("cql_alpha", 0)
     is_ours = issubclass(values["replay_buffer_class"], PrioritizedReplayBuffer)
     settle.choice("cut_windows", unless=not is_ours and f"with {values['replay_buffer_class'].__name__}")
@@ -146,7 +146,6 @@ def q_learning_objective(config: Config, networks: Any, batch_size: int) -> Obje
         cvar_alpha=config.cvar_alpha,
         rule=rule(**_pick(config.values, rule.arguments)),
         n_steps=config.n_steps,
-        noiseless_targets=bool(config.noiseless_targets),
         cql_alpha=config.cql_alpha,
     )
     return loss.objective(batch_size)

@@ -14,7 +14,7 @@ AS_PUBLISHED: dict[str, Any] = {
     "weight_averaging": 0,
     "cut_windows": False,
     "exploration_hold": 1,
-    "noiseless_targets": False,
+    "slow_noise": False,
     "match_mean": False,
 }
 #: For everything but Atari-sized images. benchmarks/suite measures it.
@@ -39,8 +39,8 @@ RECIPE: dict[str, Any] = {
     "exploration_final_eps": 0.01,
     "exploration_half_life": 1000,
     "exploration_hold": 100,
-    "noisy_std": 0.1,
-    "noiseless_targets": True,
+    "noisy_std": 0.01,
+    "slow_noise": True,
     "normalize_observations": True,
     "normalize_returns": True,
     "layer_norm": True,

@@ -30,7 +30,6 @@ class QLearningLoss:
     cvar_alpha: float = 1.0
     rule: TargetRule = field(default_factory=Greedy)
     n_steps: int = 1
-    noiseless_targets: bool = False
     #: The weight of the conservative term on logged samples.
     cql_alpha: float = 0.0
 
@@ -56,13 +55,12 @@ class QLearningLoss:
         head, rewards = self.online.head, batch.rewards
         if head.has_units:
             rewards = rewards.clamp(-self.n_steps * head.reward_limit, self.n_steps * head.reward_limit)
-        next_noise, target_noise = (None, None) if self.noiseless_targets else (noise, target_noise)
 
         def first_scores() -> Tensor:
             return masked(self.target.scores(batch.observations, target_noise), batch.action_masks)
 
         with no_autograd(self.online.stateless):
-            following = self._next_return(batch, next_noise, target_noise, target_fractions)
+            following = self._next_return(batch, noise, target_noise, target_fractions)
             rewards = self.rule.rewards(rewards, actions, first_scores, self._unit)
         target = bootstrap(rewards, discounts, following)
 

@@ -26,7 +26,7 @@ from sb3_ext.q_learning.heads import HEADS
 from sb3_ext.q_learning.targets import greedy_actions
 
 #: The arguments that an agent, its policy and its networks all have, beside the head.
-SWITCHES = ("dueling", "noisy_std", "mixed_precision", "normalize_observations", "normalize_returns", "layer_norm")
+SWITCHES = ("dueling", "noisy_std", "slow_noise", "mixed_precision", "normalize_observations", "normalize_returns", "layer_norm")
 
 
 @dataclass
@@ -52,6 +52,7 @@ class ActionValueNetwork(BasePolicy):
     :param head: a key of ``HEADS``
     :param head_kwargs: the head's constructor arguments
     :param noisy_std: σ₀ of the noisy layers, or None for plain ones
+    :param slow_noise: see ``NoisyLinear``
     :param mixed_precision: run the encoder in bfloat16
     :param normalize_observations: bring the inputs to standard units, see ``ObservationNormalizer``
     :param normalize_returns: learn in units of the rewards' size, see ``Head.calibrate``
@@ -78,6 +79,7 @@ class ActionValueNetwork(BasePolicy):
         normalize_observations: bool = False,
         normalize_returns: bool = False,
         layer_norm: bool = False,
+        slow_noise: bool | None = None,
     ) -> None:
         super().__init__(
             observation_space, action_space, features_extractor=features_extractor, normalize_images=normalize_images
@@ -102,7 +104,8 @@ class ActionValueNetwork(BasePolicy):
         if normalize_returns:
             self.head.use_units()
 
-        linear = Linear if noisy_std is None else partial(NoisyLinear, std=noisy_std)
+        self.slow_noise = bool(slow_noise)
+        linear = Linear if noisy_std is None else partial(NoisyLinear, std=noisy_std, slow=self.slow_noise)
         sizes = [features_dim, *net_arch, (int(action_space.n) + dueling) * self.head.n_outputs]
         blocks: list[list[nn.Module]] = [
             [linear(n_in, n_out), *([nn.LayerNorm(n_out)] if layer_norm else []), activation_fn()]

@@ -28,7 +28,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
     :param dueling: separate value and advantage streams
     :param noisy: explore with noisy layers
     :param noisy_std: σ₀ of the noisy layers
-    :param noiseless_targets: turn the noise off in the targets, where the papers leave it on
+    :param slow_noise: σ learns 50 times more slowly than the weights, so that a small one stays small
     :param target_rule: how the next state's returns are bootstrapped from; a key of ``TARGET_RULES``
     :param munchausen: add the scaled log-policy to the reward, and bootstrap from the soft policy
     :param munchausen_alpha: the scale of that bonus; 0.9 by default
@@ -91,7 +91,7 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
         dueling: bool = True,
         noisy: bool = False,
         noisy_std: float | None = None,
-        noiseless_targets: bool | None = None,
+        slow_noise: bool | None = None,
         target_rule: str | None = None,
         munchausen: bool = False,
         munchausen_alpha: float | None = None,

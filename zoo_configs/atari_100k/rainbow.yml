@@ -26,4 +26,4 @@ atari:
   weight_averaging: 0
   cut_windows: false
   exploration_hold: 1
-  noiseless_targets: false
+  slow_noise: false

@@ -44,5 +44,5 @@ atari:
   weight_averaging: 0
   cut_windows: false
   exploration_hold: 1
-  noiseless_targets: false
+  slow_noise: false
   match_mean: false

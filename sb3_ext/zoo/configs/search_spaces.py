@@ -46,7 +46,7 @@ def _q_learning(config: dict[str, Any]) -> Space:
     if config.get("head", "quantile") in ("quantile", "implicit"):
         space["n_quantiles"] = [8, 32]
     if config["noisy"]:
-        space["noisy_std"] = Between(0.05, 1.0)
+        space["noisy_std"] = Between(0.05 if images else 0.005, 1.0)
     else:
         space["exploration_final_eps"] = Between(0.005, 0.2)
         if config["exploration_fraction"] is None:
