@@ -370,8 +370,11 @@ class ResumableAlgorithm(BaseAlgorithm):
         for name in arguments.keys() & _WITHOUT_EFFECT:
             if arguments[name] != vars(self)[name]:
                 raise ValueError(f"{type(self).__name__}.load cannot set {name}, which is not one of its settings")
-        vars(self).update(arguments)
-        changes = {name: value for name, value in (custom_objects | arguments).items() if name in self._given}
+        vars(self).update({name: value for name, value in arguments.items() if name not in self._given})
+        # A config that is merely repeated, as the zoo does, must not start its schedules anew.
+        repeated = {name for name, value in arguments.items() if [value] == [self._given.get(name)]} - {"seed"}
+        written = (custom_objects | arguments).items()
+        changes = {name: value for name, value in written if name in self._given and name not in repeated}
         if changes := self._changes_made_elsewhere() | changes:
             self._change(changes)
         if not hasattr(self._random, "generator"):

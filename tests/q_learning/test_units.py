@@ -176,3 +176,14 @@ def test_a_loaded_model_takes_on_the_larger_rewards_of_a_new_env(tmp_path):
     trained(DoubleDuelingPERDQN, lambda action, *_: 1 + action, 3000).save(tmp_path / "model")
     model = DoubleDuelingPERDQN.load(tmp_path / "model", Bandit(lambda action, *_: 100 + 100 * action), device="cpu")
     assert model.learn(1500).q_values(OBS)[1] == pytest.approx(200, rel=0.05)
+
+
+def test_the_default_noise_starts_at_noisy_std_and_stays_small():
+    def noise_size(model):
+        layer, ones = model.q_net.q_net[0], th.ones(16)
+        return (layer(th.zeros(4), ones[:4], ones) - layer(th.zeros(4))).abs().mean().item()
+
+    slow, fast = (small(RainbowDQN, train_freq=1, slow_noise=slow) for slow in (None, False))
+    assert [noise_size(slow), noise_size(fast)] == pytest.approx([0.01 / 2] * 2, rel=1e-3)
+    moved = [abs(noise_size(model.learn(300)) - 0.01 / 2) for model in (slow, fast)]
+    assert moved[0] < moved[1] / 5

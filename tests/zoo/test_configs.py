@@ -67,7 +67,7 @@ def test_every_shipped_entry_builds_a_model(path, key):
 def test_the_default_entry_suits_any_observations(algo, env, build):
     model = build(f"--algo {algo} --env {env} --gym-packages tests.zoo.envs").model
     has_convolutions = any(isinstance(module, nn.Conv2d) for module in model.policy.modules())
-    assert has_convolutions == (env == "Pictures-v0" or (env, algo) == ("Grids-v0", "rainbow"))
+    assert has_convolutions == (env in ("Pictures-v0", "Grids-v0"))
     model.predict(model.env.reset())
 
 

@@ -7,7 +7,9 @@ from typing import Any
 from sb3_ext.zoo.errors import UsageError
 
 #: The names of arguments that count something, ours and those of envs, wrappers and callbacks.
-COUNTS = re.compile(r"n_.*|.*_(size|steps|starts|interval|freq|frames|dim|stack|skip)|net_arch|pi|vf|width|noop_max")
+COUNTS = re.compile(
+    r"n_.*|.*_(size|steps|starts|interval|freq|frames|dim|stack|skip|hold|averaging)|net_arch|pi|vf|width|noop_max"
+)
 
 _WORDS = {
     **dict.fromkeys(("true", "yes", "on"), True),
