@@ -39,6 +39,7 @@ from sb3_ext.off_policy.schedule import Annealing, PerCallSchedule, Rollout, War
 from sb3_ext.off_policy.update import Objective, Source
 from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.persistence.files import File
+from sb3_ext.persistence.migrations import STATE
 from sb3_ext.replay import PrioritizedReplayBuffer
 from sb3_ext.replay.logs import LogBuffer
 from sb3_ext.replay.stock import cut_open_episodes
@@ -496,6 +497,14 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             return "learning_rate"
         given = [name for name in ("per_final_beta", "per_beta") if config.given[name] is not None]
         return given[0] if given and config.per_final_beta != config.per_beta else None
+
+    def _set_parameters(self, parameters: Any, exact_match: bool) -> None:
+        """SB3 loads an optimizer that was built on the whole policy, but only if that has just two networks."""
+        groups = parameters.get("policy.optimizer", {}).get("param_groups", ())
+        n_online, n_networks = len(list(self.policy.networks[0].parameters())), len(self.policy.all_networks)
+        if len(groups) == 1 and len(groups[0]["params"]) == n_networks * n_online and STATE in vars(self):
+            groups[0]["params"] = groups[0]["params"][: 2 * n_online]
+        super()._set_parameters(parameters, exact_match)
 
     # Logs
 

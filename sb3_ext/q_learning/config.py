@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.utils import LinearSchedule
 
 from sb3_ext.arguments import require_choice
@@ -100,14 +101,17 @@ def _settle_exploration(settle: Settler) -> None:
     else:
         settle.take("exploration_fraction", unless="with exploration_half_life", change="free")
     as_in_sb3 = settle.is_given("exploration_fraction")
+    # Hindsight turns every episode into a success, so there is no distant reward to search for.
+    has_hindsight = issubclass(settle.values["replay_buffer_class"], HerReplayBuffer)
     half_life = settle.number(
         "exploration_half_life",
         0,
+        default=settle.defaults["exploration_half_life"] / 10 if has_hindsight else None,
         above_low=True,
         unless=fraction is not None and "with exploration_fraction",
         change="free",
     )
-    settle.integer("exploration_hold", default=1 if as_in_sb3 else None, change="free")
+    settle.integer("exploration_hold", default=1 if as_in_sb3 or has_hindsight else None, change="free")
     first = 1.0 if as_in_sb3 else settle.defaults["exploration_initial_eps"]
     first = settle.number("exploration_initial_eps", 0, 1, default=first, change="free")
     last = min(settle.defaults["exploration_final_eps"], first)

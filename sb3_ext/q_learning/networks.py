@@ -26,7 +26,15 @@ from sb3_ext.q_learning.heads import HEADS
 from sb3_ext.q_learning.targets import greedy_actions
 
 #: The arguments that an agent, its policy and its networks all have, beside the head.
-SWITCHES = ("dueling", "noisy_std", "slow_noise", "mixed_precision", "normalize_observations", "normalize_returns", "layer_norm")
+SWITCHES = (
+    "dueling",
+    "noisy_std",
+    "slow_noise",
+    "mixed_precision",
+    "normalize_observations",
+    "normalize_returns",
+    "layer_norm",
+)
 
 
 @dataclass

@@ -34,6 +34,7 @@ class ActionValuePolicy(BasePolicy):
     action_space: spaces.Discrete
     net_args: dict[str, Any]
     averaged_net: ActionValueNetwork
+    _is_loading_average = False
 
     def __init__(
         self,
@@ -54,6 +55,7 @@ class ActionValuePolicy(BasePolicy):
         if averages_weights:
             self.current_average()
             self.networks[0].register_load_state_dict_post_hook(self._restart_average)
+            self.register_load_state_dict_post_hook(self._end_loading)
 
     def _make_network(self) -> Any:
         arguments = self._update_features_extractor(self.net_args, features_extractor=None) | self.switches
@@ -107,14 +109,19 @@ class ActionValuePolicy(BasePolicy):
 
     def _restart_average(self, network: nn.Module, *_: Any) -> None:
         """Weights that are loaded into the online network alone are the agent's from then on."""
-        if network is self.networks[0]:
+        if network is self.networks[0] and not self._is_loading_average:
             self.current_average().copy_from(self.networks[0], 1.0)
 
+    def _end_loading(self, *_: Any) -> None:
+        self._is_loading_average = False
+
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        # A stock policy's weights have no average.
-        online = f"{prefix}{self.network_class.body_name}."
-        for key in [key for key in state_dict if key.startswith(online) and self.averages_weights]:
-            state_dict.setdefault(f"{prefix}averaged_net.{key.removeprefix(online)}", state_dict[key])
+        online, average = f"{prefix}{self.network_class.body_name}.", f"{prefix}averaged_net."
+        self._is_loading_average = any(key.startswith(average) for key in state_dict)
+        if self.averages_weights and not self._is_loading_average:
+            # A stock policy's weights have no average.
+            keys = [key for key in state_dict if key.startswith(online)]
+            state_dict.update({average + key.removeprefix(online): state_dict[key] for key in keys})
         if f"{prefix}mask_predictor.hidden" in state_dict:
             self._mask_predictor()
         else:

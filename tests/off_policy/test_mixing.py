@@ -215,3 +215,19 @@ def test_a_deep_copy_of_a_model_learns_on_its_own(accelerate):
     twin = copy.deepcopy(original).learn(60, reset_num_timesteps=False)
     assert not has_changed(original, before)
     assert_same_weights(twin, original.learn(60, reset_num_timesteps=False))
+
+
+def test_a_model_whose_optimizer_was_built_on_the_whole_policy_loads(tmp_path):
+    model = small(DoubleDuelingPERDQN)
+    model.policy.optimizer = th.optim.Adam(model.policy.parameters())
+    model.learn(40).save(tmp_path / "model")
+    with pytest.warns(UserWarning, match="truncated the optimizer state"):
+        assert_same_weights(DoubleDuelingPERDQN.load(tmp_path / "model"), model)
+
+
+def test_weights_that_lack_a_part_of_the_average_are_no_exact_match():
+    model = small(DoubleDuelingPERDQN).learn(40)
+    parameters = model.get_parameters()
+    parameters["policy"].popitem()
+    with pytest.raises(RuntimeError, match="averaged_net"):
+        model.set_parameters(parameters)

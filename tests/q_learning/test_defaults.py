@@ -6,6 +6,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
+from stable_baselines3 import HerReplayBuffer
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.dqn.policies import DQNPolicy
 
 from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
@@ -130,3 +132,8 @@ def test_the_answers_come_from_the_running_mean_of_the_weights():
         history.append(model.quantile_net.parameters_to_vector())
         expected = (expected + history[-1]) / 2
     np.testing.assert_allclose(model.policy.acting_network.parameters_to_vector(), expected, atol=1e-6)
+
+
+def test_hindsight_replay_explores_briefly():
+    model = RainbowDQN("MultiInputPolicy", BitFlippingEnv(4), replay_buffer_class=HerReplayBuffer, buffer_size=100)
+    assert (model.exploration_half_life, model.exploration_hold) == (100, 1)
