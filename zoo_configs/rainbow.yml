@@ -9,10 +9,36 @@ CartPole-v1:
   n_timesteps: 50_000
 Acrobot-v1:
   n_timesteps: 100_000
-MountainCar-v0:
-  n_timesteps: 120_000
 LunarLander-v3:
   n_timesteps: 100_000
+
+# With its defaults, Rainbow fails here on some seeds.
+MountainCar-v0:
+  n_timesteps: 120_000
+  normalize: {norm_obs: true, norm_reward: false}
+  learning_rate: lin_4e-3
+  buffer_size: 100_000
+  learning_starts: 1000
+  train_freq: 4
+  n_steps: 8
+  target_update_interval: 1000
+  exploration_initial_eps: 0.01
+  exploration_final_eps: 0.01
+  noisy_std: 0.1
+  v_min: -100
+  v_max: 0
+  per_alpha: 0.2
+  per_beta: 0.7
+  per_eps: 1e-6
+  max_grad_norm: 10
+  policy_kwargs: {net_arch: [64, 64]}
+  normalize_observations: false
+  normalize_returns: false
+  layer_norm: false
+  weight_averaging: 0
+  cut_windows: false
+  exploration_hold: 1
+  slow_noise: false
 
 # The settings of benchmarks/minatar_scores.py.
 MinAtar/Breakout-v0: &minatar
