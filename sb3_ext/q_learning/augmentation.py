@@ -17,13 +17,20 @@ def shifted(images: Tensor, uniforms: Tensor, channel_axis: int) -> Tensor:
     :param channel_axis: which of an image's three axes has the channels
     """
     images = images.movedim(channel_axis + 1, 1)
-    places = []
-    for size, uniform in zip(images.shape[2:], uniforms.unbind(dim=1), strict=True):
-        reach = max(round(size * LARGEST_SHIFT), 1)
-        shift = (uniform * (2 * reach + 1)).long().clamp(max=2 * reach) - reach
-        places.append((th.arange(size, device=images.device) + shift.unsqueeze(1)).clamp(0, size - 1))
-    pixels = (places[0].unsqueeze(2) * images.shape[3] + places[1].unsqueeze(1)).flatten(1)
-    moved = images.flatten(2).gather(2, pixels.unsqueeze(1).expand(-1, images.shape[1], -1))
+    n_images, n_channels, height, width = images.shape
+    reaches = [max(round(size * LARGEST_SHIFT), 1) for size in (height, width)]
+    down, across = (
+        (uniform * (2 * reach + 1)).long().clamp(max=2 * reach).view(-1, 1, 1)
+        for reach, uniform in zip(reaches, uniforms.unbind(dim=1), strict=True)
+    )
+    # Each new row is a run of a padded old one. Copying runs is far quicker than looking up each pixel.
+    left, right = (edge.expand(-1, -1, -1, reaches[1]) for edge in (images[..., :1], images[..., -1:]))
+    padded = th.cat([left, images, right], dim=3)
+    planes = th.arange(n_images * n_channels, device=images.device).view(n_images, n_channels, 1)
+    rows = (th.arange(height, device=images.device) + down - reaches[0]).clamp(0, height - 1)
+    starts = (planes * height + rows) * padded.shape[3] + across
+    runs = padded.flatten().as_strided((padded.numel() - width + 1, width), (1, 1))
+    moved = runs.index_select(0, starts.flatten())
     return moved.view(images.shape).movedim(1, channel_axis + 1)
 
 
