@@ -1,15 +1,17 @@
 """Turns a traced graph into a list of calls that have all their arguments bound."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from itertools import chain, compress
+from itertools import chain
+from operator import getitem
 from typing import Any
 
 import torch as th
 from torch import Tensor, fx, nn
 
-from sb3_ext.acceleration.memory import allocate, is_reshaping, is_view, operations
+from sb3_ext.acceleration.memory import allocate, is_reshaping, is_view, operations, written
+from sb3_ext.acceleration.numpy_calls import Call, run_in_numpy
 from sb3_ext.acceleration.pruning import prune
 
 aten = th.ops.aten
@@ -17,8 +19,6 @@ aten = th.ops.aten
 _BINDINGS = (th._C._VariableFunctions, th._C._nn, th._C._linalg, th._C.TensorBase)  # type: ignore[attr-defined]
 _ARITHMETIC = (aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor, aten.div.Scalar)
 _COPIES = (aten.clone.default, aten._to_copy.default)
-
-Call = Callable[[], Any]
 
 
 class Program:
@@ -49,21 +49,41 @@ class Program:
             if is_view(op):
                 values[node] = op(*args, **kwargs)
                 continue
-            if node in self._results:
-                out = values[node] = self._results[node]
-                if op in _ARITHMETIC and isinstance(args[1], int | float) and args[0].dtype == out.dtype == th.float32:
-                    # torch would make a tensor of the number at every call.
-                    args = (args[0], out.new_tensor(args[1]))
-                writing = chain(*(_bound(op, args, {**kwargs, name: out}) for name in ("out", "grad_input")))
-                copying = (_copying(compute, out) for compute in _bound(op, args, kwargs))
-                sure = partial(out.copy_, args[0]) if op in _COPIES else _copying(partial(op, *args, **kwargs), out)
-                call, _ = _run_first(() if op in _COPIES else chain(writing, copying), sure, TypeError, RuntimeError)
+            out = self._results.get(node)
+            target = args[0] if args and written(node) == [node.args[0]] else out
+            own = run_in_numpy(op.overloadpacket.__name__, args, kwargs, target) if op.namespace == "aten" else None
+            if own is not None:
+                values[node] = target
+            elif out is not None:
+                values[node], own = out, [_run_into(_only_used(out, node), op, args, kwargs)]
             else:
                 # A binding refuses arguments that it has no signature for before it changes anything.
                 call, values[node] = _run_first(_bound(op, args, kwargs), partial(op, *args, **kwargs), TypeError)
+                own = [call]
             if node not in self._constants:
-                calls.append(call)
+                calls += own
         return calls, values[self._graph.output_node().all_input_nodes[0]]
+
+
+def _only_used(out: Any, node: fx.Node) -> Any:
+    """Of several results, None takes the place of each that nothing reads."""
+    used = {user.args[1] for user in node.users if user.target is getitem}
+    return out if isinstance(out, Tensor) else [part if index in used else None for index, part in enumerate(out)]
+
+
+def _run_into(out: Any, op: Any, args: Any, kwargs: Any) -> Call:
+    """Run an operator so that its result ends up in ``out``, and return the call that did."""
+    if op in _COPIES:
+        return _run_first((), partial(out.copy_, args[0]))[0]
+    if op in _ARITHMETIC and isinstance(args[1], int | float) and args[0].dtype == out.dtype == th.float32:
+        # torch would make a tensor of the number at every call.
+        args = (args[0], out.new_tensor(args[1]))
+    writing = chain(*(_bound(op, args, {**kwargs, name: out}) for name in ("out", "grad_input")))
+    if "grad_input" in op.overloadpacket.overloads():
+        writing = chain(writing, [partial(op.overloadpacket.grad_input, *args, **kwargs, grad_input=out)])
+    copying = (_copying(compute, out) for compute in _bound(op, args, kwargs))
+    sure = _copying(partial(op, *args, **kwargs), out)
+    return _run_first(chain(writing, copying), sure, TypeError, RuntimeError)[0]
 
 
 def _bound(op: Any, args: Any, kwargs: Any) -> Iterator[Call]:
@@ -76,9 +96,14 @@ def _copying(compute: Call, out: Any) -> Call:
     """The call for an operator that cannot be told where to write."""
     if isinstance(out, Tensor):
         return lambda: out.copy_(compute())
-    wanted = [part is not None for part in out]
-    kept = list(compress(out, wanted))
-    return lambda: th._foreach_copy_(kept, list(compress(compute(), wanted)))
+    places = [(index, part.copy_) for index, part in enumerate(out) if part is not None]
+
+    def call() -> None:
+        results = compute()
+        for index, copy in places:
+            copy(results[index])
+
+    return call
 
 
 def _run_first(quick: Iterable[Call], sure: Call, *refusals: type[Exception]) -> tuple[Call, Any]:

@@ -6,6 +6,7 @@ and most allocations, which for a small network take longer than the arithmetic.
 
 from collections.abc import Callable
 
+import numpy as np
 from torch import Tensor
 
 from sb3_ext.acceleration.modes import no_autograd
@@ -28,7 +29,8 @@ class Recorded:
     def __call__(self) -> Tensor:
         # A user may swap a parameter's memory (``parameter.data = ...``), which the recorded views would not follow.
         addresses = list(map(Tensor.data_ptr, self._tensors))
-        with no_autograd():
+        # torch does not warn of an overflow or a NaN.
+        with no_autograd(), np.errstate(all="ignore"):
             if addresses == self._addresses:
                 for call in self._calls:
                     call()

@@ -43,6 +43,11 @@ def _zeros(like: Tensor, size: list[int], dtype: th.dtype | None = None, **_: An
     return th.zeros(size, dtype=dtype or like.dtype, device=like.device)
 
 
+def _add_to_each(tensors: list[Tensor], number: float) -> None:
+    for tensor in tensors:
+        tensor.add_(number)
+
+
 FOR_COMPILING: dict[Any, Any] = {aten.addmm.default: _product_then_bias, aten.mm.default: _product}
 FOR_RECORDING: dict[Any, Any] = {
     aten.addmm.default: _onednn_product_with_bias,
@@ -50,6 +55,10 @@ FOR_RECORDING: dict[Any, Any] = {
     # These have no form that writes into a given tensor, but their equals do.
     aten.relu.default: lambda values: values.clamp_min(0),
     aten.new_zeros.default: _zeros,
+    # A backward pass starts from this, and what follows from it alone is then worked out once.
+    aten.ones_like.default: lambda like, **options: _zeros(like, like.shape, **options) + 1,
+    # Adam's step counts, which NumPy adds to more quickly.
+    aten._foreach_add_.Scalar: _add_to_each,
 }
 
 

@@ -1,8 +1,5 @@
 """REINFORCE's explorer: draws the actions that it collects with, on the cheapest path that is safe."""
 
-from collections.abc import Callable
-from contextlib import suppress
-
 import numpy as np
 import torch as th
 from gymnasium import spaces
@@ -11,7 +8,6 @@ from stable_baselines3.common.policies import ActorCriticPolicy
 from sb3_ext.acceleration import Runner, capture_obstacle
 from sb3_ext.acting import Actor, input_kinds
 from sb3_ext.observations import Observation, in_dtype_of, parts_of, single_precision
-from sb3_ext.policy_gradient.numpy_actor import NumpyActor
 from sb3_ext.policy_gradient.score_policy import acts_as_built
 
 #: Compiling takes seconds and saves microseconds a call. The other start-ups take milliseconds.
@@ -52,12 +48,7 @@ class ActionSampler:
         examples = [single_precision(obs), None if noise is None else single_precision(noise), masks]
         function = forward if self._ours is None else self._ours.act
         stateless = self._ours is not None and capture_obstacle(policy) is None and not runner.has_hooks
-        actor: Callable[..., np.ndarray] | None = None
-        if runner.plan.path == "recorded":
-            # Whatever NumPy cannot do, torch does.
-            with suppress(Exception):
-                actor = NumpyActor(function, examples)
-        self._actor = actor or Actor(function, examples, runner, list(policy.parameters()), stateless)
+        self._actor = Actor(function, examples, runner, list(policy.parameters()), stateless)
         self._kinds = input_kinds(obs, masks)
 
     def takes(self, obs: Observation, masks: np.ndarray | None) -> bool:
