@@ -20,19 +20,22 @@ from stable_baselines3.common.evaluation import evaluate_policy
 
 from sb3_ext import DoubleDuelingPERDQN
 from sb3_ext.atari import make_atari_vec_env
+from sb3_ext.nn import NatureConvolutions
 
 # A random agent's score, and DrQ(ε)'s.
 PUBLISHED = {"Alien": (228, 865), "Assault": (222, 580), "MsPacman": (307, 1218)}
 N_STEPS, N_ENVS, N_GAMES = 100_000, 4, 30
 SETTINGS: dict[str, Any] = {
-    "learning_rate": 1e-4,
+    "learning_rate": 2.5e-4,
+    "gamma": 0.98,
     "buffer_size": N_STEPS,
     "learning_starts": 1600,
     "batch_size": 32,
     "train_freq": 1,
-    "gradient_steps": N_ENVS,
+    "gradient_steps": 2,
     "n_steps": 10,
-    "target_update_interval": N_ENVS,
+    "target_update_interval": 8,
+    "double_q": False,
     "exploration_fraction": 0.04,
     "exploration_final_eps": 0.01,
     "per_mode": "uniform",
@@ -41,7 +44,13 @@ SETTINGS: dict[str, Any] = {
     "augment": True,
     "layer_norm": True,
     "weight_averaging": 2000,
-    "policy_kwargs": {"dueling_streams": False, "optimizer_kwargs": {"eps": 1.5e-4}},
+    "mixed_precision": True,
+    "policy_kwargs": {
+        "features_extractor_class": NatureConvolutions,
+        "net_arch": [256],
+        "dueling_streams": False,
+        "optimizer_kwargs": {"eps": 1.5e-4},
+    },
 }
 
 

@@ -11,10 +11,10 @@ import statistics
 import time
 from collections.abc import Callable
 
-from benchmarks.surface import calls, learning
+from benchmarks.surface import calls, features, learning
 from benchmarks.surface.case import Case
 
-CASES = [*calls.CASES, *learning.CASES]
+CASES = [*calls.CASES, *learning.CASES, *features.CASES]
 
 
 def timed(function: Callable[[], object], repeats: int = 1) -> float:

@@ -48,7 +48,7 @@ def fill(buffer: Any) -> None:
     for table in (buffer.actions, buffer.dones, buffer.timeouts):
         table[:] = 0
     if isinstance(buffer, PrioritizedReplayBuffer):
-        buffer.storage.full = True
+        buffer.storage.n_laps = 1
         buffer.sampler.n_waiting = buffer.sampler.size
     else:
         buffer.full = True

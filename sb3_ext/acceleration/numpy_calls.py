@@ -17,6 +17,8 @@ Call = Callable[[], Any]
 
 # With a larger result, torch's kernels are as quick. They catch up sooner where the operands' layouts differ.
 _MOST_NUMBERS, _MOST_SCATTERED = 2**12, 2**9
+# NumPy's functions are 2 to 12 times as quick as torch's, and ``index_put_`` writes only a part of its result.
+_OF_ANY_SIZE = ("exp", "log", "tanh", "index_put_")
 # NumPy's BLAS keeps a product of up to so many multiplications on one thread.
 _MOST_PRODUCTS = 2**16
 # Not the half precisions, which torch computes in single precision.
@@ -219,7 +221,7 @@ def run_in_numpy(name: str, args: Any, kwargs: Any, out: Any) -> list[Call] | No
     # Without its underscore, ``index_put`` leaves its first argument alone.
     if name == "index_put" or name.removesuffix("_") not in OPERATORS or not isinstance(out, Tensor):
         return None
-    if out.numel() == 0 or (out.numel() > _MOST_NUMBERS and name != "index_put_"):
+    if out.numel() == 0 or (out.numel() > _MOST_NUMBERS and name not in _OF_ANY_SIZE):
         return None
     try:
         out, args, kwargs = tree_map_only(Tensor, _view, (out, args, kwargs))

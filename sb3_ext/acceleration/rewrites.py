@@ -1,5 +1,7 @@
 """Changes to a traced graph that keep its result and make it quicker to run."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch as th
@@ -39,8 +41,8 @@ def _onednn_product_with_bias(bias: Tensor, left: Tensor, right: Tensor, **scale
     return NotImplemented if scales or bias.shape != right.shape[1:] else _onednn_product(left, right, bias)
 
 
-def _zeros(like: Tensor, size: list[int], dtype: th.dtype | None = None, **_: Any) -> Tensor:
-    return th.zeros(size, dtype=dtype or like.dtype, device=like.device)
+def _filled(value: int, like: Tensor, size: Sequence[int], dtype: th.dtype | None = None, **_: Any) -> Tensor:
+    return (th.ones if value else th.zeros)(size, dtype=dtype or like.dtype, device=like.device)
 
 
 def _add_to_each(tensors: list[Tensor], number: float) -> None:
@@ -54,9 +56,9 @@ FOR_RECORDING: dict[Any, Any] = {
     aten.mm.default: _onednn_product,
     # These have no form that writes into a given tensor, but their equals do.
     aten.relu.default: lambda values: values.clamp_min(0),
-    aten.new_zeros.default: _zeros,
+    aten.new_zeros.default: partial(_filled, 0),
     # A backward pass starts from this, and what follows from it alone is then worked out once.
-    aten.ones_like.default: lambda like, **options: _zeros(like, like.shape, **options) + 1,
+    aten.ones_like.default: lambda like, **options: _filled(1, like, like.shape, **options),
     # Adam's step counts, which NumPy adds to more quickly.
     aten._foreach_add_.Scalar: _add_to_each,
 }

@@ -185,8 +185,6 @@ class Runner(Part):
             return self._failures[path]
         if expected < self._calls_to_repay[path]:
             return "the run is too short to repay the start-up"
-        if path == "recorded" and any(parameter.dim() > 2 for parameter in parameters):
-            return "a recording does not speed up convolutions"
         if path == "compiled" and sum(map(th.numel, parameters)) > self._max_compiled_weights:
             return "the network is too large for compiling to pay"
         return None

@@ -34,13 +34,13 @@ def pairwise_sums(quantiles: Tensor, targets: Tensor, fractions: Tensor, kappa: 
     """Each quantile's loss summed over the targets, and its derivative by that quantile. Both are (batch, n)."""
     u = targets.unsqueeze(1) - quantiles.unsqueeze(2)
     fractions = fractions.unsqueeze(-1)
-    signed_weights = th.where(u < 0, fractions - 1, fractions)
     if kappa == 0:
+        signed_weights = th.where(u < 0, fractions - 1, fractions)
         return (signed_weights * u).sum(dim=2), -signed_weights.sum(dim=2)
-    size = u.abs()
-    clipped = size.clamp(max=kappa)
-    pull = signed_weights * clipped
-    return (pull.abs() * size.sub(clipped, alpha=0.5)).sum(dim=2), -pull.sum(dim=2)
+    clipped = u.clamp(-kappa, kappa)
+    # Twice the weight, τ above a quantile and 1 − τ below, times the clipped error. A comparison would be slower.
+    pull = th.addcmul(clipped, clipped.abs(), 2 * fractions - 1)
+    return (pull * u.sub(clipped, alpha=0.5)).sum(dim=2) / 2, pull.sum(dim=2) / -2
 
 
 def sorted_sums(quantiles: Tensor, targets: Tensor, fractions: Tensor, kappa: float) -> tuple[Tensor, Tensor]:

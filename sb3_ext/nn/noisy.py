@@ -15,6 +15,8 @@ from sb3_ext.nn.linear import Linear
 #: Adam moves every parameter by about the learning rate, even on a gradient that is all noise. At 1e-3 that alone
 #: makes σ large enough to drown the gaps between the actions' values. In these units it drifts that much less.
 SLOW_UNIT = 0.02
+#: For up to so many rows, as in acting, a second product is quicker than working out the noisy weights.
+FEW_ROWS = 8
 
 
 @capture_safe
@@ -37,8 +39,12 @@ class NoisyLinear(Linear):
     def forward(self, inputs: Tensor, noise_in: Tensor | None = None, noise_out: Tensor | None = None) -> Tensor:
         if noise_in is None or noise_out is None:
             return super().forward(inputs)
-        weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in), value=self.unit)
-        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out, value=self.unit))
+        noise_out = noise_out * self.unit
+        if inputs.numel() <= FEW_ROWS * self.in_features:
+            spread = F.linear(inputs * noise_in, self.weight_sigma, self.bias_sigma)
+            return th.addcmul(super().forward(inputs), spread, noise_out)
+        weight = th.addcmul(self.weight, self.weight_sigma, th.outer(noise_out, noise_in))
+        return F.linear(inputs, weight, th.addcmul(self.bias, self.bias_sigma, noise_out))
 
 
 @capture_safe

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch as th
 from gymnasium import spaces
 from stable_baselines3.common.type_aliases import PyTorchObs
@@ -27,16 +28,16 @@ def centre_and_spread(samples: Tensor) -> tuple[Tensor, Tensor]:
 
     :param samples: (n, features)
     """
-    # Squares need float64's range, which not every device has.
-    samples = samples.cpu()
-    median = samples.median(dim=0).values
-    deviations = (samples - median).double()
-    n_differing = deviations.count_nonzero(dim=0)
-    rank = len(samples) - 1 - ((1 - INLIERS) * n_differing).long()
-    limit = deviations.abs().sort(dim=0).values.gather(0, rank.unsqueeze(0))
-    deviations = deviations.clamp(-limit, limit)
-    spread = (deviations.square().sum(dim=0) / n_differing.clamp(min=1)).sqrt()
-    return median + deviations.mean(dim=0).float(), spread.float()
+    # On the host, since squares need float64's range. NumPy sorts ten times as quickly as torch.
+    columns = np.sort(np.ascontiguousarray(samples.cpu().numpy().T))
+    median = columns[:, (len(samples) - 1) // 2, None]
+    deviations = columns - median
+    n_differing = np.count_nonzero(deviations, axis=1)
+    rank = len(samples) - 1 - ((1 - INLIERS) * n_differing).astype(int)
+    limit = np.take_along_axis(np.sort(np.abs(deviations)), rank[:, None], axis=1)
+    deviations = deviations.clip(-limit, limit).astype(np.float64)
+    spread = np.sqrt(np.vecdot(deviations, deviations) / n_differing.clip(min=1))
+    return th.from_numpy(median[:, 0] + deviations.mean(axis=1)).float(), th.from_numpy(spread).float()
 
 
 @capture_safe

@@ -119,9 +119,10 @@ def _sample(
 
 
 def _state_values(network: Any, obs: Any, batch_size: int) -> th.Tensor:
-    """maxₐ Q(s, a), in batches that need no more memory than an update does."""
-    starts = range(0, len(parts_of(obs)[0]), batch_size)
-    batches = (map_parts(lambda part, at=at: part[at : at + batch_size], obs) for at in starts)  # type: ignore[misc]
+    """maxₐ Q(s, a), in batches that need no more memory than an update, which keeps every layer's output."""
+    size = 4 * batch_size
+    starts = range(0, len(parts_of(obs)[0]), size)
+    batches = (map_parts(lambda part, at=at: part[at : at + size], obs) for at in starts)  # type: ignore[misc]
     choices, values = network.choices, []
     for outputs in map(network.outputs, batches):
         best = choices.best(network.head.distribution(outputs).mean())

@@ -18,7 +18,7 @@ from sb3_ext.replay import PrioritizedReplayBuffer
 from sb3_ext.replay.normalization import normalized_keys
 
 #: The number of updates that repays a start-up with an empty compile cache; see benchmarks/break_even.py.
-UPDATES_TO_REPAY = {"recorded": 500, "compiled": 24_000, "cuda_graph": 50}
+UPDATES_TO_REPAY = {"recorded": 500, "compiled": 60_000, "cuda_graph": 50}
 #: Early on, the average of the weights spans this fraction of the updates so far.
 AVERAGED_SHARE = 0.05
 

@@ -52,6 +52,8 @@ class QLearning(ReplayAlgorithm):
 
     #: The defaults on Atari-sized images that come from the agent's own paper.
     _papers_defaults: ClassVar[dict[str, Any]]
+    #: The default on vectors. An agent whose update takes longer has fewer, so that the three run about equally fast.
+    _steps_per_update: ClassVar[int]
     _objective = staticmethod(q_learning_objective)
 
     # Building
@@ -75,9 +77,8 @@ class QLearning(ReplayAlgorithm):
         space, policy_class = self.observation_space, adapt_policy(self.policy_class, self.policy_aliases)
         encoder = encoder_class(space, policy_class, self._given["policy_kwargs"])
         is_convolutional = has_images(space) and encoder is not FlattenExtractor
-        defaults = defaults_for(
-            space, is_convolutional, self._given["noisy"], self._given["recurrent"], self._papers_defaults
-        )
+        switches = self._given["noisy"], self._given["recurrent"]
+        defaults = defaults_for(space, is_convolutional, *switches, self._papers_defaults, self._steps_per_update)
         # An encoder of the user's may rely on the values as they are, to look up an embedding say.
         if has_own_encoder(space, policy_class, self._given["policy_kwargs"]):
             defaults["normalize_observations"] = False

@@ -76,14 +76,24 @@ ATARI: dict[str, Any] = (
 
 
 def defaults_for(
-    space: spaces.Space, is_convolutional: bool, noisy: bool, recurrent: bool, papers: dict[str, Any]
+    space: spaces.Space,
+    is_convolutional: bool,
+    noisy: bool,
+    recurrent: bool,
+    papers: dict[str, Any],
+    steps_per_update: int,
 ) -> dict[str, Any]:
-    """:param papers: where the agent's own paper differs from ``ATARI``"""
+    """The defaults of one agent.
+
+    :param papers: where the agent's own paper differs from ``ATARI``
+    :param steps_per_update: the agent's own, for a network of plain layers
+    """
     if has_large_images(space):
         return ATARI | papers | (SEQUENCES if recurrent else {}) | ({"exploration_initial_eps": 0.0} if noisy else {})
     # Updates on sequences are few and large, so each takes a longer step and looks further ahead.
     memory = SEQUENCES | {"learning_rate": 3e-3, "n_steps": 10} if recurrent else {}
     # A convolution's weights each serve many cells, so the same step moves the values further.
     encoder = {"learning_rate": 3e-4} if is_convolutional else {}
+    pace = {} if is_convolutional or recurrent else {"steps_per_update": steps_per_update, "updates_per_round": 4}
     # Numbered states share nothing, so each would have to average out the older policies in its windows alone.
-    return RECIPE | memory | encoder | ({"n_steps": 1} if isinstance(space, spaces.Discrete) else {})
+    return RECIPE | memory | encoder | pace | ({"n_steps": 1} if isinstance(space, spaces.Discrete) else {})

@@ -68,6 +68,7 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
 
     algorithm_name = "RainbowDQN"
     policy_aliases = DQN_POLICIES
+    _steps_per_update = 4
     _papers_defaults: ClassVar[dict[str, Any]] = {"n_steps": 3}
 
     def __init__(
