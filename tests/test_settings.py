@@ -190,8 +190,7 @@ def test_a_change_has_the_same_effect_on_every_path(algorithm, name, value, star
         assert gap(eager, unchanged) > 3e-5
         for accelerate, path in (("auto", "recorded"), ("always", "compiled")):
             fast = run(algorithm, start, {name: value}, through_load, accelerate)
-            # Convolutions are never recorded.
-            assert fast.plan.path == ("eager" if "grid" in start and path == "recorded" else path)
+            assert fast.plan.path == path
             assert_same_weights(fast, eager, atol=3e-5)
 
 

@@ -174,7 +174,7 @@ def _argmax(out: np.ndarray, values: Any, dim: Any = None, keepdim: bool = False
 
 # Not ``sign``: for a NaN, torch's is 0 and NumPy's is NaN.
 _UFUNCS = {
-    **{name: getattr(np, name) for name in ("abs", "exp", "log", "reciprocal", "sqrt", "tanh")},
+    **{name: getattr(np, name) for name in ("abs", "copysign", "exp", "log", "reciprocal", "sqrt", "tanh")},
     **{name: getattr(np, name) for name in ("bitwise_and", "bitwise_not", "bitwise_or", "floor_divide", "remainder")},
     **{"neg": np.negative, "mul": np.multiply, "div": np.divide, "minimum": np.minimum, "maximum": np.maximum},
     **{"lt": np.less, "le": np.less_equal, "gt": np.greater, "ge": np.greater_equal, "eq": np.equal},

@@ -26,11 +26,12 @@ class Recorded:
         self._calls: list[Callable[[], object]] = []
         self._addresses: list[int] | None = None
 
+    # torch does not warn of an overflow or a NaN.
+    @np.errstate(all="ignore")
     def __call__(self) -> Tensor:
         # A user may swap a parameter's memory (``parameter.data = ...``), which the recorded views would not follow.
         addresses = list(map(Tensor.data_ptr, self._tensors))
-        # torch does not warn of an overflow or a NaN.
-        with no_autograd(), np.errstate(all="ignore"):
+        with no_autograd():
             if addresses == self._addresses:
                 for call in self._calls:
                     call()

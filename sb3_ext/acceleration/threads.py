@@ -7,7 +7,7 @@ import torch as th
 # Below this many multiplications, sharing a matrix product among threads takes longer than the product.
 _SMALL_PRODUCT = 2**22
 # Many outputs, such as quantiles, mean a loss that is worth sharing too.
-_SMALL_LAST_PRODUCT = 2**19
+_MANY_OUTPUTS = 2**8
 
 
 def is_small(parameters: Sequence[th.Tensor], n_rows: int) -> bool:
@@ -15,7 +15,7 @@ def is_small(parameters: Sequence[th.Tensor], n_rows: int) -> bool:
     if not all(part.is_cpu and part.dim() <= 2 and part.numel() * n_rows < _SMALL_PRODUCT for part in parameters):
         return False
     last = next((part for part in reversed(parameters) if part.dim() == 2), parameters[-1])
-    return last.numel() * n_rows < _SMALL_LAST_PRODUCT
+    return len(last) < _MANY_OUTPUTS
 
 
 class OneThread:

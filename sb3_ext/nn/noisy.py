@@ -60,7 +60,7 @@ class NoisySequential(nn.Sequential):
         """:param normals: (sum(noise_sizes),), or None for no noise"""
         if normals is None or not self.noise_sizes:
             return super().forward(inputs)
-        noise = iter((normals.sign() * normals.abs().sqrt()).split(self.noise_sizes))
+        noise = iter(normals.abs().sqrt().copysign(normals).split(self.noise_sizes))
         for layer in self:
             inputs = layer(inputs, next(noise), next(noise)) if isinstance(layer, NoisyLinear) else layer(inputs)
         return inputs

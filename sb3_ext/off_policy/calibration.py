@@ -15,6 +15,8 @@ from sb3_ext.replay.sampler import joined
 
 #: A review looks at so many observations, or at fewer if they would have more than so many numbers.
 SAMPLE_SIZE, SAMPLE_NUMBERS = 2048, 2**22
+# Of those, so many go through the network, to tell the range of its values.
+N_VALUES = 512
 # Reviews are a tenth of the updates so far apart, within these bounds.
 SHORTEST_INTERVAL, LONGEST_INTERVAL = 25, 500
 # A review reads every stored reward, so in a large buffer it waits for an update for each so many.
@@ -120,7 +122,8 @@ def _sample(
 
 def _state_values(network: Any, obs: Any, batch_size: int) -> th.Tensor:
     """maxₐ Q(s, a), in batches that need no more memory than an update, which keeps every layer's output."""
-    size = 4 * batch_size
+    # Evenly spaced, since the sample has one buffer's observations after another's.
+    obs, size = map_parts(lambda part: part[:: max(len(part) // N_VALUES, 1)], obs), 4 * batch_size
     starts = range(0, len(parts_of(obs)[0]), size)
     batches = (map_parts(lambda part, at=at: part[at : at + size], obs) for at in starts)  # type: ignore[misc]
     choices, values = network.choices, []

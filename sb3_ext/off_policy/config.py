@@ -38,16 +38,11 @@ def settle_updates(settle: Settler, n_envs: int) -> None:
     # By default the ratio of updates to env steps is the same for any number of envs.
     steps_per_update = settle.defaults["steps_per_update"]
     common = math.gcd(steps_per_update, n_envs)
-    frequency, n_updates = steps_per_update // common, n_envs // common
-    if settle.is_given("train_freq"):
-        # A train_freq written for SB3 comes with SB3's one gradient step.
-        n_updates = 1
-    elif not settle.is_given("gradient_steps"):
-        # Updates that follow one another share a round's upkeep, and find their code and data in the cache.
-        n_joined = max(settle.defaults.get("updates_per_round", 1) // n_updates, 1)
-        frequency, n_updates = frequency * n_joined, n_updates * n_joined
-    settle.integer("gradient_steps", -1, default=n_updates, change="free")
-    settle.values["train_freq"] = _train_freq(settle.take("train_freq", frequency, change="free"))
+    # A train_freq written for SB3 comes with SB3's one gradient step.
+    settle.integer(
+        "gradient_steps", -1, default=1 if settle.is_given("train_freq") else n_envs // common, change="free"
+    )
+    settle.values["train_freq"] = _train_freq(settle.take("train_freq", steps_per_update // common, change="free"))
 
 
 def _train_freq(value: Any) -> TrainFreq:

@@ -50,10 +50,10 @@ class QLearning(ReplayAlgorithm):
     exploration_rate: float
     exploration_schedule: Schedule
 
+    #: Where the agent's defaults differ from the shared recipe.
+    _own_defaults: ClassVar[dict[str, Any]] = {}
     #: The defaults on Atari-sized images that come from the agent's own paper.
     _papers_defaults: ClassVar[dict[str, Any]]
-    #: The default on vectors. An agent whose update takes longer has fewer, so that the three run about equally fast.
-    _steps_per_update: ClassVar[int]
     _objective = staticmethod(q_learning_objective)
 
     # Building
@@ -78,7 +78,7 @@ class QLearning(ReplayAlgorithm):
         encoder = encoder_class(space, policy_class, self._given["policy_kwargs"])
         is_convolutional = has_images(space) and encoder is not FlattenExtractor
         switches = self._given["noisy"], self._given["recurrent"]
-        defaults = defaults_for(space, is_convolutional, *switches, self._papers_defaults, self._steps_per_update)
+        defaults = defaults_for(space, is_convolutional, *switches, self._own_defaults, self._papers_defaults)
         # An encoder of the user's may rely on the values as they are, to look up an embedding say.
         if has_own_encoder(space, policy_class, self._given["policy_kwargs"]):
             defaults["normalize_observations"] = False

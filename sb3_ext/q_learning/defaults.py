@@ -21,8 +21,8 @@ AS_PUBLISHED: dict[str, Any] = {
 RECIPE: dict[str, Any] = {
     "learning_rate": 1e-3,
     "learning_starts": 500,
-    "batch_size": 64,
-    "steps_per_update": 2,
+    "batch_size": 128,
+    "steps_per_update": 4,
     "buffer_size": 200_000,
     "n_steps": 3,
     "double_q": True,
@@ -51,6 +51,8 @@ RECIPE: dict[str, Any] = {
     "most_joint_actions": 128,
     "sequence_length": 64,
 }
+#: With convolutions the arithmetic outweighs an update's fixed cost, so smaller and more frequent ones cost no more.
+GRIDS: dict[str, Any] = {"batch_size": 64, "steps_per_update": 2}
 #: With a memory, a batch is of whole sequences. So it has fewer samples, and more steps.
 SEQUENCES: dict[str, Any] = {"batch_size": 8, "steps_per_update": 32}
 #: For large images, where the papers' agents are known to work.
@@ -61,7 +63,6 @@ ATARI: dict[str, Any] = (
         "learning_rate": 1e-4,
         "learning_starts": 5000,
         "batch_size": 32,
-        "steps_per_update": 4,
         "buffer_size": 1_000_000,
         "target_update_interval": 2000,
         "per_alpha": 0.6,
@@ -76,17 +77,12 @@ ATARI: dict[str, Any] = (
 
 
 def defaults_for(
-    space: spaces.Space,
-    is_convolutional: bool,
-    noisy: bool,
-    recurrent: bool,
-    papers: dict[str, Any],
-    steps_per_update: int,
+    space: spaces.Space, is_convolutional: bool, noisy: bool, recurrent: bool, own: dict, papers: dict
 ) -> dict[str, Any]:
     """The defaults of one agent.
 
-    :param papers: where the agent's own paper differs from ``ATARI``
-    :param steps_per_update: the agent's own, for a network of plain layers
+    :param own: where the agent differs from ``RECIPE``
+    :param papers: where its paper differs from ``ATARI``
     """
     if has_large_images(space):
         return ATARI | papers | (SEQUENCES if recurrent else {}) | ({"exploration_initial_eps": 0.0} if noisy else {})
@@ -94,6 +90,6 @@ def defaults_for(
     memory = SEQUENCES | {"learning_rate": 3e-3, "n_steps": 10} if recurrent else {}
     # A convolution's weights each serve many cells, so the same step moves the values further.
     encoder = {"learning_rate": 3e-4} if is_convolutional else {}
-    pace = {} if is_convolutional or recurrent else {"steps_per_update": steps_per_update, "updates_per_round": 4}
     # Numbered states share nothing, so each would have to average out the older policies in its windows alone.
-    return RECIPE | memory | encoder | pace | ({"n_steps": 1} if isinstance(space, spaces.Discrete) else {})
+    numbered = {"n_steps": 1} if isinstance(space, spaces.Discrete) else {}
+    return RECIPE | own | (GRIDS if is_convolutional else {}) | memory | encoder | numbered

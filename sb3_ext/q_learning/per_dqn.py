@@ -62,7 +62,6 @@ class DoubleDuelingPERDQN(QLearning, DQN):  # type: ignore[misc]
 
     algorithm_name = "DoubleDuelingPERDQN"
     policy_aliases = DQN_POLICIES
-    _steps_per_update = 2
     _papers_defaults: ClassVar[dict[str, Any]] = {"n_steps": 1}
 
     def __init__(

@@ -62,7 +62,6 @@ class PrioritizedQRDQN(QLearning, QRDQN):  # type: ignore[misc]
 
     algorithm_name = "PrioritizedQRDQN"
     policy_aliases = QRDQN_POLICIES
-    _steps_per_update = 3
     _papers_defaults: ClassVar[dict[str, Any]] = {
         "n_steps": 3,
         "double_q": False,

@@ -68,7 +68,8 @@ class RainbowDQN(QLearning, DQN):  # type: ignore[misc]
 
     algorithm_name = "RainbowDQN"
     policy_aliases = DQN_POLICIES
-    _steps_per_update = 4
+    # A sample costs twice what it does in the other agents, and half as many do as well in benchmarks/suite.
+    _own_defaults: ClassVar[dict[str, Any]] = {"batch_size": 64}
     _papers_defaults: ClassVar[dict[str, Any]] = {"n_steps": 3}
 
     def __init__(

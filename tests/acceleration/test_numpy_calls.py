@@ -104,7 +104,7 @@ class Draw(random.Random):
                 return (x, self.either()), self.options(rounding_mode=self.choice([None, "floor", "trunc"]))
             case "mul" | "pow" | "remainder" | "floor_divide" | "lt" | "le" | "gt" | "ge" | "eq" | "clamp_min":
                 return (self.number(), x) if self.seldom() else (x, self.either()), {}
-            case "minimum" | "maximum" | "copy":
+            case "minimum" | "maximum" | "copy" | "copysign":
                 return (x, self.other()), {}
             case "addcmul":
                 return (x, self.other(), self.other()), self.options(value=self.choice([0, 2, -0.5]))

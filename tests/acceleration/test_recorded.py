@@ -118,11 +118,15 @@ def test_a_copy_learns_in_its_own_memory(records_at_once):
     assert_same_weights(model, twin)
 
 
-def test_auto_records_from_500_updates_but_not_convolutions():
+def test_auto_records_from_500_updates():
     assert small(DoubleDuelingPERDQN).learn(2016, At(30)).plan.path == "eager"
     assert small(DoubleDuelingPERDQN).learn(2020, At(30)).plan.path == "recorded"
-    pixels = small(DoubleDuelingPERDQN, Noise(image_space(2, 12, 12)), "CnnPolicy")
-    assert pixels.learn(2020, At(30)).plan.path == "eager"
+
+
+@pytest.mark.parametrize("shape", [(2, 12, 12), (4, 84, 84)])
+@pytest.mark.parametrize("arguments", [{}, {"augment": True, "batch_size": 48}], ids=str)
+def test_convolutions_agree_with_eager(shape, arguments, records_at_once):
+    assert_agrees(lambda: small(RainbowDQN, Noise(image_space(*shape)), "CnnPolicy", **arguments), 36)
 
 
 def test_agents_in_threads_learn_as_they_do_alone(records_at_once):

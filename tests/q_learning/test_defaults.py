@@ -96,7 +96,7 @@ def test_a_part_of_an_exploration_schedule_never_adds_exploration():
     ("policy", "space", "own"),
     [
         ("MlpPolicy", spaces.Box(0, 1, (3, 3, 2)), {}),
-        ("CnnPolicy", image_space(7, 7, 3), {"learning_rate": 3e-4}),
+        ("CnnPolicy", image_space(7, 7, 3), {"learning_rate": 3e-4, "train_freq": 2}),
         ("MlpPolicy", spaces.Discrete(9), {"n_steps": 1}),
     ],
 )
