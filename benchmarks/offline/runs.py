@@ -42,8 +42,8 @@ class UntilGood(BaseCallback):
         return self.task.scale(self.scores[-1]) < GOOD
 
 
-def _model(agent: str, name: str, seed: int) -> Any:
-    return getattr(sb3_ext, AGENTS[agent])("MlpPolicy", TASKS[name].make(), seed=seed, device="cpu")
+def _model(agent: str, name: str, seed: int, **arguments: Any) -> Any:
+    return getattr(sb3_ext, AGENTS[agent])("MlpPolicy", TASKS[name].make(), seed=seed, device="cpu", **arguments)
 
 
 def run_ours(agent: str, name: str, kind: str | None, seed: int, n_updates: int) -> dict[str, Any]:
@@ -60,7 +60,8 @@ def run_ours(agent: str, name: str, kind: str | None, seed: int, n_updates: int)
 
 def updates_per_second(agent: str, name: str, kind: str, seed: int, n_updates: int) -> float:
     """By CPU time, which includes taking in the logs and recording the update. d3rlpy's leaves out its start."""
-    model, logs = _model(agent, name, seed), sb3_ext.Transitions(**logs_of(name, kind, seed))
+    model = _model(agent, name, seed, batch_size=RECIPE["batch_size"])
+    logs = sb3_ext.Transitions(**logs_of(name, kind, seed))
     start = time.process_time()
     model.learn_offline(logs, n_updates)
     return n_updates / (time.process_time() - start)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from peer_agents import ENV, MAX_GRAD_NORM, N_ATOMS, N_QUANTILES, PER_ALPHA, PER_BETA, V_MAX, V_MIN, Task, Work
+from peer_agents import ENV, N_ATOMS, N_QUANTILES, PER_ALPHA, PER_BETA, V_MAX, V_MIN, Task, Work
 from sb3_ext import AS_PUBLISHED, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
 
 PRIORITIZED = {"per_alpha": PER_ALPHA, "per_beta": PER_BETA, "per_final_beta": PER_BETA}
@@ -25,7 +25,6 @@ class Agent:
             **task.sb3_arguments(),
             policy_kwargs={"net_arch": task.net_arch, **head},
             dueling=task.dueling,
-            max_grad_norm=MAX_GRAD_NORM,
             device=task.device,
             accelerate="always",
             **AS_PUBLISHED | switches,

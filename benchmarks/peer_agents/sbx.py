@@ -1,4 +1,4 @@
-"""SBX's DQN, through ``learn()``. It has no gradient clipping."""
+"""SBX's DQN, through ``learn()``."""
 
 import jax
 from sbx import DQN

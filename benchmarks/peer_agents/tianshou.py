@@ -1,4 +1,4 @@
-"""Tianshou's collector and algorithms, with fused Adam. Its Q-learning has no gradient clipping.
+"""Tianshou's collector and algorithms, with fused Adam.
 
 The loop is written out because ``OffPolicyTrainer`` searches the whole buffer for NaN after every collection.
 """

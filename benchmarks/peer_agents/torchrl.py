@@ -15,7 +15,7 @@ from torchrl.modules import MLP, DistributionalQValueActor, EGreedyModule, Noisy
 from torchrl.modules.models import DuelingMlpDQNet
 from torchrl.objectives import DistributionalDQNLoss, DQNLoss, HardUpdate
 
-from peer_agents import ENV, GAMMA, MAX_GRAD_NORM, N_ATOMS, PER_ALPHA, PER_BETA, V_MAX, V_MIN, Task, Work
+from peer_agents import ENV, GAMMA, N_ATOMS, PER_ALPHA, PER_BETA, V_MAX, V_MIN, Task, Work
 
 # The collector also gives each step's action values, which would only slow the buffer down.
 STORED = ("observation", "action", *(("next", key) for key in ("observation", "reward", "done", "terminated")))
@@ -85,10 +85,9 @@ class Agent:
         exploration = EGreedyModule(env.action_spec, task.epsilon, task.epsilon, device=task.device)
         self.task, self.buffer, self.loss = task, build_buffer(task), build_loss(task, actor).to(task.device)
         self.noisy_layers = [layer for layer in actor.modules() if isinstance(layer, NoisyLinear)]
-        self.parameters = list(self.loss.parameters())
         # The compiler cannot trace fused Adam, and does better with the plain one.
         self.adam = th.optim.Adam(
-            self.parameters, task.learning_rate, fused=None if compiled else True, capturable=cuda_graphs
+            self.loss.parameters(), task.learning_rate, fused=None if compiled else True, capturable=cuda_graphs
         )
         # Called only when a copy is due: its own count is in Python, which a CUDA graph would not advance.
         self.copy_target = HardUpdate(self.loss, value_network_update_interval=1).step
@@ -114,7 +113,6 @@ class Agent:
         """Returns the new priorities, since a CUDA graph writes them to its own copy of the batch."""
         self.adam.zero_grad()
         self.loss(batch)["loss"].backward()
-        th.nn.utils.clip_grad_norm_(self.parameters, MAX_GRAD_NORM)
         self.adam.step()
         return batch["td_error"]
 

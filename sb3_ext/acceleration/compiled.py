@@ -15,7 +15,7 @@ _INDUCTOR_OPTIONS = {
     "pattern_matcher": False,
     "cpp.enable_floating_point_contract_flag": "fast",
     # Starting threads for a loop smaller than this costs more than the loop.
-    "cpp.min_chunk_size": 32_768,
+    "cpp.min_chunk_size": 131_072,
     # For two small files, compile workers, a precompiled header and trial builds for each instruction set
     # would double the time to compile.
     "compile_threads": 1,

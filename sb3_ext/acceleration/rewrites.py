@@ -25,6 +25,9 @@ def _product(left: Tensor, right: Tensor) -> Any:
         return opaque_linear(left.contiguous(), right.T)
     few_terms = right.shape[0] <= _THIN
     few_columns = right.shape[1] <= _THIN and left.is_contiguous()
+    if not (few_terms or few_columns) and right.shape[1] <= _THIN < len(left):
+        # A first layer's gradient. MKL is three times as quick with few rows as with few columns.
+        return (right.T @ left.T).T
     if left.dtype != th.float32 or not (few_terms or few_columns):
         return NotImplemented
     if few_terms and not right.is_contiguous():
