@@ -55,7 +55,8 @@ class Program:
             if own is not None:
                 values[node] = target
             elif out is not None:
-                values[node], own = out, [_run_into(_only_used(out, node), op, args, kwargs)]
+                values[node] = out = _only_used(out, node)
+                own = [_run_into(out, op, args, kwargs)]
             else:
                 # A binding refuses arguments that it has no signature for before it changes anything.
                 call, values[node] = _run_first(_bound(op, args, kwargs), partial(op, *args, **kwargs), TypeError)
@@ -96,10 +97,16 @@ def _copying(compute: Call, out: Any) -> Call:
     """The call for an operator that cannot be told where to write."""
     if isinstance(out, Tensor):
         return lambda: out.copy_(compute())
-    places = [(index, part.copy_) for index, part in enumerate(out) if part is not None]
+    places: list[tuple[int, Any]] = []
 
     def call() -> None:
         results = compute()
+        if not places:
+            # A trace can be wrong about a dtype: the statistics of a bfloat16 normalisation are really float32.
+            for index, part in enumerate(out):
+                if part is not None:
+                    out[index] = part if part.dtype == results[index].dtype else th.empty_like(results[index])
+                    places.append((index, out[index].copy_))
         for index, copy in places:
             copy(results[index])
 

@@ -149,6 +149,12 @@ class Calling(nn.Module):
         self.forward = function
 
 
+class InBfloat16(nn.Sequential):
+    def forward(self, inputs):
+        with th.autocast("cpu", th.bfloat16):
+            return super().forward(inputs.bfloat16()).float()
+
+
 # What modules.py lists and plain_forward.py allows, on (batch, 2, 4, 4) inputs.
 ACTIVATIONS = (nn.LeakyReLU, nn.ELU, nn.SELU, nn.GELU, nn.SiLU, nn.Mish, nn.Tanh, nn.Sigmoid, nn.Softplus)
 LAYERS = {
@@ -160,6 +166,12 @@ LAYERS = {
     "group norm": nn.GroupNorm(2, 2),
     "batch norm": nn.BatchNorm2d(2),
     "held batch norm": nn.BatchNorm2d(2).eval(),
+    "bfloat16 batch norm": InBfloat16(nn.BatchNorm2d(2)),
+    "bfloat16 held batch norm": InBfloat16(nn.BatchNorm2d(2).eval()),
+    "bfloat16 layer norm": InBfloat16(nn.LayerNorm(4)),
+    "bfloat16 group norm": InBfloat16(nn.GroupNorm(2, 2)),
+    "bfloat16 instance norm": InBfloat16(nn.InstanceNorm2d(2, affine=True, track_running_stats=True)),
+    "bfloat16 others": InBfloat16(nn.Conv2d(2, 2, 1), nn.PReLU(), nn.MaxPool2d(2, 1), nn.LogSigmoid(), nn.Softmax(1)),
     "dropout": nn.Sequential(nn.Dropout(0.3), nn.Dropout2d(0.3)),
     "max pools": nn.Sequential(nn.MaxPool2d(2, 1), nn.AdaptiveMaxPool2d(2)),
     "mean pools": nn.Sequential(nn.AvgPool2d(2, 1), nn.AdaptiveAvgPool2d(2), nn.AdaptiveAvgPool2d(1)),
