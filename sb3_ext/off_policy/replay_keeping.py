@@ -19,7 +19,7 @@ from sb3_ext.off_policy.config import BUFFER_SETTINGS
 from sb3_ext.parts import Part
 from sb3_ext.persistence.files import File, atomic_write
 from sb3_ext.replay import PrioritizedReplayBuffer
-from sb3_ext.replay.stock import PLAIN_BUFFERS, copy_transitions, cut_open_episodes
+from sb3_ext.replay.stock import PLAIN_BUFFERS, copy_transitions, cut_open_episodes, with_one_axis
 
 # For each buffer, the keeper that last configured it and with what. Two agents may share one.
 _PASSED_ON: "WeakKeyDictionary[ReplayBuffer, tuple[ReplayKeeper, dict[str, Any]]]" = WeakKeyDictionary()
@@ -65,15 +65,17 @@ def make_buffer(model: BaseAlgorithm, config: Config, size: int, buffer_class: A
     kwargs = dict(config.replay_buffer_kwargs)
     if issubclass(buffer_class, HerReplayBuffer):
         kwargs["env"] = _env_for_her(model)
-    return buffer_class(
+    buffer = buffer_class(
         size,
         model.observation_space,
-        model.action_space,
+        with_one_axis(model.action_space),
         device=model.device,
         n_envs=model.n_envs,
         optimize_memory_usage=config.optimize_memory_usage,
         **kwargs,
     )
+    buffer.action_space = model.action_space
+    return buffer
 
 
 def home_of(buffer: ReplayBuffer | None) -> str | None:

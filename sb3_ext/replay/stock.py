@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
 from stable_baselines3.common.buffers import DictReplayBuffer, NStepReplayBuffer, ReplayBuffer
 
 from sb3_ext.replay.buffer import PrioritizedReplayBuffer
@@ -10,6 +11,13 @@ from sb3_ext.replay.storage import mark_time_limit
 
 #: The buffers that SB3 picks by itself. They hold plain transitions, so they can be converted.
 PLAIN_BUFFERS = (ReplayBuffer, DictReplayBuffer, NStepReplayBuffer)
+
+
+def with_one_axis(actions: spaces.Space) -> spaces.Space:
+    """The action space to build a buffer with: SB3's count only the first axis of several choices."""
+    if isinstance(actions, spaces.MultiDiscrete):
+        return spaces.MultiDiscrete(actions.nvec.ravel(), actions.dtype, start=actions.start.ravel())
+    return spaces.MultiBinary(spaces.flatdim(actions)) if isinstance(actions, spaces.MultiBinary) else actions
 
 
 def cut_open_episodes(buffer: ReplayBuffer, envs: np.ndarray | bool = True) -> None:

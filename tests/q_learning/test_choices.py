@@ -8,6 +8,7 @@ import pytest
 import torch as th
 from gymnasium import spaces
 from stable_baselines3 import SAC
+from stable_baselines3.common.buffers import NStepReplayBuffer, ReplayBuffer
 from stable_baselines3.common.env_util import make_vec_env
 
 from sb3_ext import DoubleDuelingPERDQN, RainbowDQN, Transitions, export_onnx
@@ -170,6 +171,15 @@ def test_logs_with_values_between_the_bins_and_then_a_loop(factored):
     assert model.learn_offline(logs, 300).predict(OBS, deterministic=True)[0].tolist() == [1, 0]
     model.observe(OBS, model.act(OBS), 1.0, OBS, True, False)
     assert model.replay_buffer.size() == 1
+
+
+@pytest.mark.parametrize("buffer_class", [ReplayBuffer, NStepReplayBuffer])
+@pytest.mark.parametrize("name", ["matrix", "bits"])
+def test_sb3s_buffers_hold_choices_with_two_axes(name, buffer_class):
+    env = Pay(SPACES[name][0])
+    model = reloaded(small(DoubleDuelingPERDQN, env, replay_buffer_class=buffer_class).learn(32))
+    np.testing.assert_array_equal(model.replay_buffer.actions[:32, 0], np.reshape(env.actions, (32, 4)))
+    assert model.learn(8, reset_num_timesteps=False)._n_updates == 5
 
 
 def test_a_saved_run_resumes_exactly():
