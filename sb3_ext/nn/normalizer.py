@@ -18,6 +18,8 @@ BOUND = 5.0
 FAR, FARTHEST = 15.0, 1e5
 #: The share of the deviations that count in full. Larger ones count as the largest of these.
 INLIERS = 0.95
+# The difference of two finite values can overflow.
+_LARGEST_FLOAT = np.finfo(np.float32).max
 
 
 def centre_and_spread(samples: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,10 +33,11 @@ def centre_and_spread(samples: Tensor) -> tuple[Tensor, Tensor]:
     # On the host, since squares need float64's range. NumPy sorts ten times as quickly as torch.
     columns = np.sort(np.ascontiguousarray(samples.cpu().numpy().T))
     median = columns[:, (len(samples) - 1) // 2, None]
-    deviations = columns - median
+    with np.errstate(over="ignore"):
+        deviations = columns - median
     n_differing = np.count_nonzero(deviations, axis=1)
     rank = len(samples) - 1 - ((1 - INLIERS) * n_differing).astype(int)
-    limit = np.take_along_axis(np.sort(np.abs(deviations)), rank[:, None], axis=1)
+    limit = np.take_along_axis(np.sort(np.abs(deviations)), rank[:, None], axis=1).clip(max=_LARGEST_FLOAT)
     deviations = deviations.clip(-limit, limit).astype(np.float64)
     spread = np.sqrt(np.vecdot(deviations, deviations) / n_differing.clip(min=1))
     return th.from_numpy(median[:, 0] + deviations.mean(axis=1)).float(), th.from_numpy(spread).float()

@@ -48,6 +48,16 @@ def test_other_units_give_the_same_run(agent, arguments):
         np.testing.assert_allclose(other_values, values, atol=0.02)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("n_high", [1, 50, 70])
+def test_the_two_ends_of_float32s_range_stay_finite_and_distinct(n_high):
+    samples = th.where(th.arange(100) < n_high, 3.4e38, -3.4e38).unsqueeze(1)
+    normalizer = BoxNormalizer(spaces.Box(-np.inf, np.inf, (1,)))
+    normalizer.fit(samples, share=1)
+    inputs = normalizer(samples)
+    assert inputs.isfinite().all() and inputs[0] > inputs[-1]
+
+
 def test_centre_and_spread_are_safe_for_constant_rare_and_wild_features():
     samples = th.randn(2000, 4, generator=th.Generator().manual_seed(0))
     samples[:, 0], samples[:, 1], samples[0, 1], samples[0, 2] = 7, 0, 1, 1e9
