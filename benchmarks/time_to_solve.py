@@ -18,6 +18,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
 import torch as th
 from rl_zoo3.exp_manager import ExperimentManager
 from speed import PAIRS, in_fresh_process
@@ -67,7 +68,8 @@ def run(agent: str, env_id: str, seed: int, most_seconds: float) -> dict[str, An
             manager = ExperimentManager(argparse.Namespace(), agent, env_id, folder, **options)
             model, n_steps = manager.setup_experiment()[0], manager.n_timesteps
         else:
-            model, n_steps = PAIRS[agent][0]("MlpPolicy", env_id, seed=seed, device="cpu"), OUR_STEPS
+            # Given an id, SB3 would make an env that can render, which the zoo's do not.
+            model, n_steps = PAIRS[agent][0]("MlpPolicy", gym.make(env_id), seed=seed, device="cpu"), OUR_STEPS
         model.learn(n_steps, clock)
     return {"seconds": time.process_time() - clock.start, "steps": model.num_timesteps, "solved": clock.n_in_a_row > 1}
 

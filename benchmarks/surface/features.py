@@ -89,7 +89,7 @@ def own_loop(size: int, ours: bool) -> Timed:
 
 def from_logs(size: int, ours: bool) -> Timed:
     if not ours:
-        return partial(agent("plain", size, False).learn(200).train, STEPS, 64)
+        return partial(agent("plain", size, False).learn(200).train, STEPS, 128)
     rng, model = np.random.default_rng(0), agent("plain", size, True)
     obs = rng.uniform(-1, 1, (20_001, size)).astype(np.float32)
     logs = Transitions(obs[:-1], rng.integers(5, size=20_000), obs[1:, 0], obs[1:], np.arange(20_000) % 100 == 99)

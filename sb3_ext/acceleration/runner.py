@@ -43,12 +43,12 @@ class Plan:
         return f"Running {how.get(self.path, self.path)}: {self.reason}{replay}"
 
 
-def start_on_cpu(function: Function, path: Path) -> Function:
+def start_on_cpu(function: Function, path: Path, on_failure: Callable[[Exception], None]) -> Function:
     """Imports torch's private APIs only now, so that the eager path works whatever becomes of them."""
     if path == "recorded":
         from sb3_ext.acceleration.recorded import Recorded
 
-        return Recorded(function)
+        return Recorded(function, on_failure)
     from sb3_ext.acceleration import compiled
 
     if not compiled.has_compiler():
@@ -222,7 +222,7 @@ class Runner(Part):
             try:
                 if self.plan.path == "cuda_graph":
                     return CudaGraphed(function, watched[0].device, watched, self._give_up)
-                return start_on_cpu(function, self.plan.path)
+                return start_on_cpu(function, self.plan.path, self._give_up)
             except Exception as error:
                 self._give_up(error)
         return function

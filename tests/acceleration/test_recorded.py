@@ -11,6 +11,7 @@ from torch import nn
 from torch.nn import functional as F
 
 from sb3_ext import QRTD, REINFORCE, DoubleDuelingPERDQN, PrioritizedQRDQN, RainbowDQN
+from sb3_ext.acceleration import calls
 from sb3_ext.acceleration.recorded import Recorded
 from sb3_ext.q_learning.heads import HEADS
 from tests.acceleration.test_paths import CHANGES, Dropping, Normalising
@@ -231,3 +232,16 @@ def test_a_repeat_is_worked_out_once_unless_its_operand_or_its_result_is_written
     for _ in range(3):
         th.testing.assert_close(recorded(), eager())
     assert sum(getattr(call, "func", None) is np.exp for call in recorded._calls) == 3
+
+
+def test_a_recording_that_fails_at_its_first_run_leaves_the_run_to_the_eager_path(records_at_once, monkeypatch):
+    def refuse(out, op, *arguments):
+        if op is th.ops.aten.native_layer_norm_backward.default:
+            raise RuntimeError("not this kernel")
+        return run_into(out, op, *arguments)
+
+    run_into = calls._run_into
+    monkeypatch.setattr(calls, "_run_into", refuse)
+    eager, failed = (small(DoubleDuelingPERDQN, accelerate=mode).learn(100) for mode in ("never", "auto"))
+    assert (failed.plan.path, failed.plan.reason) == ("eager", "capturing failed (not this kernel)")
+    assert_same_weights(failed, eager)

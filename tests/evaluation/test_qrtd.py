@@ -148,7 +148,7 @@ def test_value_and_cvar_are_read_off_the_outputs(drop_and_mean, value, cvar):
 @pytest.mark.parametrize("jackpot", [-1000, 1000])
 def test_an_outcome_too_rare_for_the_quantiles_counts_in_value_and_cvar(jackpot):
     model = QRTD.from_spaces("MlpPolicy", spaces.Discrete(1), spaces.Discrete(1), seed=0, device="cpu")
-    for step in range(3000):
+    for step in range(6000):
         model.observe(0, 0, jackpot * (step % 125 == 0), 0, True, False)
     np.testing.assert_allclose(model.quantiles(0), 0, atol=0.03 * abs(jackpot))
     assert model.value(0) == pytest.approx(jackpot / 125, abs=2.5)

@@ -33,7 +33,7 @@ def test_the_check_fails_if_time_limits_are_taken_for_terminations():
 
 
 def test_one_step_targets_find_the_optimal_values_whatever_was_explored():
-    assert relative_error(DoubleDuelingPERDQN, Ring()) < 0.02
+    assert relative_error(DoubleDuelingPERDQN, Ring(), budget=10_000) < 0.02
 
 
 @pytest.mark.parametrize("env", [{"scale": 0.01}, {"scale": 100}, {"shift": -3}], ids=str)

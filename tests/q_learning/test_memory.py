@@ -179,7 +179,7 @@ def loop(model, env, n_steps, asks=lambda step: True):
     return model
 
 
-def test_act_and_observe_give_the_weights_of_learn():
+def test_act_and_observe_give_the_weights_of_learn(records_at_once):
     looped = loop(small(RainbowDQN, Counter(), **SHORT), Counter(), 80)
     assert_same_weights(looped, small(RainbowDQN, Counter(), **SHORT).learn(80))
 
@@ -199,7 +199,8 @@ def test_a_reset_in_mid_episode_blanks_the_memory():
     fresh.env.envs[0].unwrapped.episode = model.env.envs[0].unwrapped.episode - 1
     np.testing.assert_array_equal(model._explorer.memory, fresh.learn(4)._explorer.memory)
     loop(loop(model, Counter(), 3), Counter(first_episode=1), 4)
-    np.testing.assert_array_equal(model._explorer.memory, fresh._explorer.memory)
+    # The loop is recorded, and the short runs were not.
+    np.testing.assert_allclose(model._explorer.memory, fresh._explorer.memory, atol=1e-6)
 
 
 def test_it_learns_from_logs():

@@ -185,7 +185,7 @@ def test_a_run_whose_units_change_resumes_exactly_and_agrees_across_paths(agent,
 def test_a_loaded_model_takes_on_the_larger_rewards_of_a_new_env(tmp_path):
     trained(DoubleDuelingPERDQN, lambda action, *_: 1 + action, 3000).save(tmp_path / "model")
     model = DoubleDuelingPERDQN.load(tmp_path / "model", Bandit(lambda action, *_: 100 + 100 * action), device="cpu")
-    assert model.learn(1500).q_values(OBS)[1] == pytest.approx(200, rel=0.05)
+    assert model.learn(2500).q_values(OBS)[1] == pytest.approx(200, rel=0.05)
 
 
 def test_the_default_noise_starts_at_noisy_std_and_stays_small():

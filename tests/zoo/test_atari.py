@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from benchmarks import atari_100k
 from examples import pong
+from sb3_ext import nn
 from sb3_ext.atari.vec_env import AtariVecEnv
 from sb3_ext.nn import ImpalaCNN
 from sb3_ext.zoo import atari
@@ -140,7 +141,10 @@ def test_a_shipped_config_learns_and_its_model_plays(name, managers, capsys):
 
 def test_the_100k_config_has_the_benchmarks_settings():
     run_settings = {"policy": "CnnPolicy", "n_timesteps": atari_100k.N_STEPS, "n_envs": atari_100k.N_ENVS}
-    assert shipped("atari_100k/per_dqn.yml") == {"atari_vec_env": True} | run_settings | atari_100k.SETTINGS
+    entry = shipped("atari_100k/per_dqn.yml")
+    network = entry["policy_kwargs"]
+    network["features_extractor_class"] = getattr(nn, network["features_extractor_class"])
+    assert entry == {"atari_vec_env": True} | run_settings | atari_100k.SETTINGS
 
 
 def test_the_fast_config_has_the_examples_settings(monkeypatch):
