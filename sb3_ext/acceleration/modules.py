@@ -2,14 +2,11 @@
 
 from collections.abc import Iterable
 from operator import attrgetter
-from typing import TypeVar
 
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, MlpExtractor, NatureCNN
 from torch import Tensor, nn
 
 from sb3_ext.acceleration.plain_forward import attributes_read, is_plain
-
-ModuleType = TypeVar("ModuleType", bound=type[nn.Module])
 
 # Exact types, since a subclass may do anything. None of these looks at ``.training``.
 _SAFE: set[type[nn.Module]] = {
@@ -36,7 +33,7 @@ _STATELESS = _torch_layers(
 _MODAL = _torch_layers("batchnorm", "dropout", "instancenorm") - {nn.SyncBatchNorm}
 
 
-def capture_safe(cls: ModuleType) -> ModuleType:
+def capture_safe[ModuleType: type[nn.Module]](cls: ModuleType) -> ModuleType:
     """Class decorator: ``forward`` is pure tensor code that ignores ``.training``, so ``"auto"`` may capture it."""
     _SAFE.add(cls)
     return cls

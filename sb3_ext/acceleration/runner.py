@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch as th
 from torch import nn
@@ -19,7 +19,6 @@ from sb3_ext.parts import Part
 MODES = ("auto", "always", "never")
 Path = Literal["eager", "recorded", "compiled", "cuda_graph"]
 Function = Callable[[], th.Tensor]
-Built = TypeVar("Built")
 
 _FAST_PATHS: dict[str, tuple[Path, ...]] = {"cpu": ("compiled", "recorded"), "cuda": ("cuda_graph",)}
 # Past this many changes to what a function is built on, "auto" stops starting up each new version.
@@ -189,7 +188,7 @@ class Runner(Part):
             return "the network is too large for compiling to pay"
         return None
 
-    def get(self, name: str, build: Callable[[], Built], constants: tuple, inputs: tuple = ()) -> Built:
+    def get[Built](self, name: str, build: Callable[[], Built], constants: tuple, inputs: tuple = ()) -> Built:
         """What ``build`` makes, made anew if the path, the network, the optimizer or one of the keys has changed.
 
         :param constants: the settings that it is built on

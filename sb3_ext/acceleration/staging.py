@@ -54,6 +54,13 @@ def _write(writes: list[tuple[th.Tensor, np.ndarray]]) -> None:
         tensor.copy_(values)
 
 
+def _send(tensor: th.Tensor, values: np.ndarray) -> None:
+    if (waiting := _WAITING.get()) is None:
+        _write([(tensor, values)])
+    else:
+        waiting.append((tensor, values))
+
+
 class OneUpload:
     """A context whose pushes, all to one device, travel together at its end. Nothing inside may read them there."""
 
@@ -87,11 +94,15 @@ class Staged:
         """Make what was written to ``host[rows]`` visible in ``tensor``."""
         if self.is_shared:
             return
-        write = self.tensor if rows is ... else self.tensor[rows], self.host[rows]
-        if (waiting := _WAITING.get()) is None:
-            _write([write])
+        _send(self.tensor if rows is ... else self.tensor[rows], self.host[rows])
+
+    def send(self, values: np.ndarray) -> None:
+        """``set`` for an array that nobody reads from ``host``, which spares a large one a copy."""
+        is_alike = (values.dtype, values.shape, values.strides) == (self.host.dtype, self.host.shape, self.host.strides)
+        if is_alike and not self.is_shared and values.flags.writeable:
+            _send(self.tensor, values)
         else:
-            waiting.append(write)
+            self.set(values)
 
     def set(self, values: np.typing.ArrayLike) -> None:
         self.host[...] = values

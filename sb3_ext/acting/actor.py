@@ -61,11 +61,11 @@ class Actor:
         return next(staged.tensor for at, _, staged in self._slots if at == position).cpu().numpy().copy()
 
     def __call__(self, *arguments: Any) -> np.ndarray:
-        for position, key, staged in self._slots:
-            staged.host[...] = arguments[position] if key is None else arguments[position][key]
-        if staged.is_shared:
+        if self._slots[0][2].is_shared:
+            for position, key, staged in self._slots:
+                staged.host[...] = arguments[position] if key is None else arguments[position][key]
             return self._act().numpy()
         with OneUpload():
-            for *_, staged in self._slots:
-                staged.push()
+            for position, key, staged in self._slots:
+                staged.send(np.asarray(arguments[position] if key is None else arguments[position][key]))
         return self._act().cpu().numpy()

@@ -60,7 +60,7 @@ class Collector(Part):
         self.is_fresh = True
         self._width = 0
         self._in_hand: Callable[[], None] | None = None
-        self._in_callback = False
+        self._in_callback = self._is_sent = False
         self._left: tuple[VecEnv | None, list] = (None, [])
 
     # A run
@@ -76,6 +76,9 @@ class Collector(Part):
             th.set_grad_enabled(grad_enabled)
             # Anywhere but in a callback, the env may be a step ahead of the buffer.
             self.is_in_step = False
+            if self._is_sent:
+                self._is_sent = False
+                env.step_wait()
             if self._in_callback:
                 self.finish_step()
                 self.is_in_step = True
@@ -96,8 +99,15 @@ class Collector(Part):
         """As ``env.step``, with arrays that are ours to keep: an env may write to its own, and to the actions."""
         if type(env) is SingleVecEnv:
             return env.step(actions.copy())
-        obs, rewards, dones, infos = step_env(env, actions.copy(), normalizer)
+        is_sent, self._is_sent = self._is_sent, False
+        obs, rewards, dones, infos = step_env(env, None if is_sent else actions.copy(), normalizer)
         return map_parts(np.array, obs), np.asarray(rewards), np.array(dones, bool), infos
+
+    def send_early(self, env: VecEnv, actions: np.ndarray) -> None:
+        """Let an env with threads or processes of its own begin the next ``step`` now."""
+        if type(env) is not SingleVecEnv and not overrides(env, VecEnv, "step"):
+            env.step_async(actions.copy())
+            self._is_sent = True
 
     def show(self, callback: BaseCallback, variables: dict[str, Any], store: Callable[[], None]) -> bool:
         """Let the callbacks see a step, then store it. Returns whether the run goes on."""

@@ -42,8 +42,11 @@ class _NotesRawFinal(_StandIn):
         return result
 
 
-def step_env(env: VecEnv, actions: np.ndarray, normalizer: VecNormalize | None) -> tuple:
-    """``env.step``. The stand-ins are in place only meanwhile, so that callbacks find the env as the user built it."""
+def step_env(env: VecEnv, actions: np.ndarray | None, normalizer: VecNormalize | None) -> tuple:
+    """``env.step``. The stand-ins are in place only meanwhile, so that callbacks find the env as the user built it.
+
+    :param actions: None if the env already has them, from ``step_async``
+    """
     inner = innermost(env)
     envs = inner.envs if getattr(type(inner), "step_wait", None) is DummyVecEnv.step_wait else None
     venv = None if normalizer is None else normalizer.venv
@@ -52,7 +55,7 @@ def step_env(env: VecEnv, actions: np.ndarray, normalizer: VecNormalize | None) 
             inner.envs = list(map(_CopiesFinalStep, envs))
         if normalizer is not None:
             normalizer.venv = _NotesRawFinal(venv)  # type: ignore[assignment]
-        return env.step(actions)
+        return env.step_wait() if actions is None else env.step(actions)
     finally:
         if envs is not None:
             inner.envs = envs

@@ -6,7 +6,7 @@ import warnings
 from collections import deque
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import numpy as np
 import torch as th
@@ -23,7 +23,7 @@ from stable_baselines3.common.utils import configure_logger, should_collect_more
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 from stable_baselines3.her import HerReplayBuffer
 
-from sb3_ext.acceleration import Plan, Runner
+from sb3_ext.acceleration import Plan, Runner, overrides
 from sb3_ext.acting.collector import is_absent, watches_rollouts
 from sb3_ext.acting.stepping import with_final_observations
 from sb3_ext.acting.vector_env import RESET_STEP, has_reset_steps
@@ -48,7 +48,6 @@ from sb3_ext.replay.logs import LogBuffer
 from sb3_ext.replay.stock import cut_open_episodes
 from sb3_ext.replay.transitions import Transitions
 
-SelfReplay = TypeVar("SelfReplay", bound="ReplayAlgorithm")
 #: An action for each env, and which of them are not the policy's own, if earlier windows are to end before those.
 Choice = tuple[np.ndarray, np.ndarray | None]
 
@@ -102,14 +101,14 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
 
     @classmethod
     def from_spaces(
-        cls: type[SelfReplay],
+        cls,
         policy: str | type[BasePolicy],
         observation_space: spaces.Space,
         action_space: spaces.Space,
         n_envs: int = 1,
         total_timesteps: int | None = None,
         **kwargs: Any,
-    ) -> SelfReplay:
+    ) -> Self:
         """A model with no env, for a loop of your own that calls ``act`` and ``observe``.
 
         :param policy: as in the constructor
@@ -194,7 +193,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     # SB3's loop
 
     def learn(
-        self: SelfReplay,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int | None = _LOG_INTERVAL,
@@ -202,7 +201,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
         use_masking: bool | None = None,
-    ) -> SelfReplay:
+    ) -> Self:
         """As in SB3.
 
         :param tb_log_name: the name of the TensorBoard run; the algorithm's name by default
@@ -324,7 +323,9 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             new_obs, rewards, dones, infos = self._collector.step(env, actions, normalizer)
             if early:
                 position.early_actions = None
-                self._finish_training()
+                # With nobody to look at the update, the host stores this step while the device still works on it.
+                if not is_unwatched:
+                    self._finish_training()
             self.num_timesteps += env.num_envs
             position.n_steps += 1
             step = (buffer_actions, new_obs, rewards, dones, infos)
@@ -454,8 +455,8 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
     # Logs
 
     def learn_offline(
-        self: SelfReplay, logs: Transitions, n_updates: int, callback: MaybeCallback = None, progress_bar: bool = False
-    ) -> SelfReplay:
+        self, logs: Transitions, n_updates: int, callback: MaybeCallback = None, progress_bar: bool = False
+    ) -> Self:
         """Learn from logged experience, with no env. A later ``learn`` or ``observe`` keeps the logs in its batches.
 
         :param logs: they take the place of any that were given before
@@ -521,7 +522,10 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         may_train = is_warm and not self._warm_up.is_refilling(config, self._ensure_buffer())
         if gradient_steps > 0 and may_train:
             if act_first and self._overlaps():
-                self._rollout.early_actions = self._sample_action(config.learning_starts, None, self.n_envs)
+                early = self._rollout.early_actions = self._sample_action(config.learning_starts, None, self.n_envs)
+                # User code that runs before the next step might use the env.
+                if self._runner.is_left_alone and not overrides(self, ReplayAlgorithm, "train", "collect_rollouts"):
+                    self._collector.send_early(self.env, early[0])  # type: ignore[arg-type]
             self.train(batch_size=config.batch_size, gradient_steps=gradient_steps)
 
     def _overlaps(self) -> bool:
@@ -571,6 +575,10 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
             if self._config.per_mode != "uniform":
                 record("train/per_beta", getattr(self.replay_buffer, "beta", None))
 
+    def dump_logs(self) -> None:
+        self._finish_training()
+        super().dump_logs()
+
     def _update_learning_rate(self, optimizers: list[th.optim.Optimizer] | th.optim.Optimizer) -> None:
         progress = self._current_progress_remaining
         if isinstance(self.learning_rate, PerCallSchedule):
@@ -591,7 +599,7 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
 
     # Files
 
-    def resume(self: SelfReplay, callback: MaybeCallback = None, **kwargs: Any) -> SelfReplay:
+    def resume(self, callback: MaybeCallback = None, **kwargs: Any) -> Self:
         """Finish an interrupted ``learn`` or ``learn_offline``, with its original budget and schedules.
 
         :param callback: as in ``learn``

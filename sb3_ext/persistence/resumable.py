@@ -4,7 +4,7 @@ import copy
 import warnings
 from collections import deque
 from collections.abc import Iterable, Mapping
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -25,8 +25,6 @@ from sb3_ext.parts import Part
 from sb3_ext.persistence.files import FORMAT_VERSION, File, atomic_write, read_attributes, require_known_format
 from sb3_ext.persistence.migrations import NOT_UNPICKLED, STATE, migrate
 from sb3_ext.persistence.randomness import Randomness
-
-SelfResumable = TypeVar("SelfResumable", bound="ResumableAlgorithm")
 
 # The constructors' arguments that say where and with whom the model runs. All others are settings.
 _NOT_SETTINGS = ("policy", "env", "agent", "device", "verbose", "tensorboard_log", "_init_setup_model")
@@ -222,7 +220,7 @@ class ResumableAlgorithm(BaseAlgorithm):
     def _prepare_resume(self) -> None:
         """Refuse, or make up for, whatever is missing for the run to carry on."""
 
-    def resume(self: SelfResumable, callback: MaybeCallback = None, **kwargs: Any) -> SelfResumable:
+    def resume(self, callback: MaybeCallback = None, **kwargs: Any) -> Self:
         """Finish an interrupted ``learn()``, with its original budget and schedules.
 
         :param callback: as in ``learn``
@@ -321,7 +319,7 @@ class ResumableAlgorithm(BaseAlgorithm):
 
     @classmethod
     def load(
-        cls: type[SelfResumable],
+        cls,
         path: File,
         env: GymEnv | None = None,
         device: th.device | str = "auto",
@@ -329,7 +327,7 @@ class ResumableAlgorithm(BaseAlgorithm):
         print_system_info: bool = False,
         force_reset: bool = True,
         **kwargs: Any,
-    ) -> SelfResumable:
+    ) -> Self:
         """As in SB3, except that the global random generators are left alone unless ``seed`` is given.
 
         Files are pickles: load only those that you trust.

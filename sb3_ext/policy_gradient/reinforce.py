@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import partial
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch as th
@@ -36,8 +36,6 @@ from sb3_ext.policy_gradient.rollout import Rollout
 from sb3_ext.policy_gradient.sampler import CALLS_TO_REPAY, MAX_COMPILED_WEIGHTS, current_sampler
 from sb3_ext.policy_gradient.score_policy import ScorePolicy, acts_as_built
 from sb3_ext.policy_gradient.units import EarlierObservations, ReturnScale
-
-SelfREINFORCE = TypeVar("SelfREINFORCE", bound="REINFORCE")
 
 
 class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
@@ -177,7 +175,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
     # Collecting
 
     def learn(
-        self: SelfREINFORCE,
+        self,
         total_timesteps: int,
         callback: MaybeCallback = None,
         log_interval: int | None = 1,
@@ -185,7 +183,7 @@ class REINFORCE(ResumableAlgorithm, OnPolicyAlgorithm):
         reset_num_timesteps: bool = True,
         progress_bar: bool = False,
         use_masking: bool | None = None,
-    ) -> SelfREINFORCE:
+    ) -> Self:
         """Train for at least ``total_timesteps`` env steps: the last rollout is always finished.
 
         :param total_timesteps: The budget, which counts the steps of envs that wait for the others too

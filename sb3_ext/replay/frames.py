@@ -63,9 +63,14 @@ class FramePool:
         """Store one step of every env. Returns the slots of both observations, each (n_envs, depth)."""
         fresh: dict[int, bytes] = {}
         slots, newest = [], []
-        steps = zip(self._bytes(observations), self._bytes(next_observations), self._newest, strict=True)
-        for current, following, (previous, previous_slots) in steps:
-            slots.append(previous_slots if current == previous else self._allocate(current, 0, fresh))
+        observations = np.ascontiguousarray(observations, self.dtype)
+        steps = zip(observations, self._bytes(next_observations), self._newest, strict=True)
+        for observation, following, (current, current_slots) in steps:
+            # Nearly always it is the last step's next observation, which this finds out without a copy.
+            if not current.startswith(observation.data):
+                current = observation.tobytes()
+                current_slots = self._allocate(current, 0, fresh)
+            slots.append(current_slots)
             shift = self._shift(current, following)
             newest.append((following, slots[-1][shift:] + self._allocate(following, self.depth - shift, fresh)))
 

@@ -273,7 +273,7 @@ def test_the_env_steps_during_an_update_unless_on_rollout_start_is_to_see_it_fin
 
     (watched, _), (unwatched, lags) = run(Watcher()), run(None)
     assert seen == [0] * 16
-    assert lags == [0] * 24 + [1, 0, 0, 0] * 10
+    assert lags == [0] * 24 + [1] * 40
     assert_same_weights(watched, unwatched)
 
 

@@ -201,6 +201,42 @@ def test_when_training_overlaps_the_env_step_an_action_is_at_most_one_train_old(
     assert_only_true_counter_windows(model.replay_buffer)
 
 
+class Sending(DummyVecEnv):
+    """Notes how many updates the model had begun at each of its calls."""
+
+    def step_async(self, actions):
+        self.calls.append(("send", self.model._n_updates))
+        super().step_async(actions)
+
+    def step_wait(self):
+        self.calls.append(("wait", self.model._n_updates))
+        return super().step_wait()
+
+
+def sending():
+    env = Sending([Counter, lambda: Counter(100)])
+    env.calls, env.model = [], small(Overlapping, env, train_freq=1, learning_starts=0)
+    return env
+
+
+def test_without_a_callback_the_env_has_its_actions_before_the_update_begins():
+    alone, watched = sending(), sending()
+    alone.model.learn(40)
+    watched.model.learn(40, lambda *_: True)
+    assert alone.calls[2:6] == [("send", 0), ("wait", 1), ("send", 1), ("wait", 2)]
+    assert watched.calls[2:6] == [("send", 1), ("wait", 1), ("send", 2), ("wait", 2)]
+    assert_same_weights(alone.model, watched.model)
+    assert alone.model.logger.name_to_value["train/n_updates"] == 20
+
+
+def test_an_update_that_fails_leaves_no_step_running_in_the_env():
+    env = sending()
+    env.model.learning_rate = lambda progress: 1e-3 if progress > 0.5 else 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        env.model.learn(40)
+    assert [name for name, _ in env.calls] == ["send", "wait"] * (len(env.calls) // 2)
+
+
 @pytest.mark.parametrize("optimize_memory_usage", [False, True])
 def test_our_buffer_notices_the_resets_that_a_stock_agent_does_not_mark(optimize_memory_usage):
     arguments = {"n_steps": 3, "gamma": 1, "mode": "uniform"}
