@@ -1,4 +1,4 @@
-PYTHON ?= python3
+PYTHON ?= python$(shell cat .python-version)
 BIN := .venv/bin
 # The torch that the tests are run with. The package itself accepts a range.
 TORCH := torch==2.13.0
@@ -21,6 +21,7 @@ docs: .venv/installed
 
 # PyPI's torch for Linux brings gigabytes of CUDA libraries. Without an NVIDIA GPU, take a CPU build: one that pip
 # is set up to find, or else PyTorch's own. PyPI's is the last resort.
+# Box2D has no wheel for this Python, and its build needs SWIG without saying so.
 .venv/installed: pyproject.toml
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
@@ -29,5 +30,7 @@ docs: .venv/installed
 		|| true; \
 	fi
 	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet swig setuptools
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation box2d-py==2.3.8
 	$(BIN)/pip install --quiet --editable ".[dev]"
 	touch $@
