@@ -44,7 +44,6 @@ SETTINGS: dict[str, Any] = {
     "augment": True,
     "layer_norm": True,
     "weight_averaging": 2000,
-    "mixed_precision": True,
     "policy_kwargs": {
         "features_extractor_class": NatureConvolutions,
         "net_arch": [256],
@@ -69,6 +68,7 @@ def main() -> None:
     parser.add_argument("--games", nargs="+", default=list(PUBLISHED), choices=PUBLISHED)
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--jobs", type=int, default=1)
+    parser.add_argument("--bfloat16", action="store_true", help="mixed_precision, if the processor has it")
     parser.add_argument("--steps", type=int, default=N_STEPS, help="fewer, to try the script")
     parser.add_argument("--folder", type=Path, default=Path("runs/atari_100k"))
     arguments = parser.parse_args()
@@ -86,8 +86,9 @@ def main() -> None:
         print(game, model.seed, result, flush=True)
 
     # The first weights come from torch's global generator, so the models are built one after another.
+    settings = SETTINGS | {"mixed_precision": arguments.bfloat16}
     models = [
-        (game, DoubleDuelingPERDQN("CnnPolicy", make_atari_vec_env(game, N_ENVS, seed=seed), seed=seed, **SETTINGS))
+        (game, DoubleDuelingPERDQN("CnnPolicy", make_atari_vec_env(game, N_ENVS, seed=seed), seed=seed, **settings))
         for (game, seed), path in paths.items()
         if not path.exists()
     ]

@@ -1,7 +1,7 @@
 # The settings of benchmarks/atari_100k.py. Use a *NoFrameskip-v4 id, since the benchmark has no sticky actions.
-# They start from those of DrQ(ε) (Agarwal et al. 2021) in Dopamine, and take about a quarter of its time on a CPU. Here:
+# They start from those of DrQ(ε) (Agarwal et al. 2021) in Dopamine, and need less than half of its arithmetic. Here:
 # - there are half as many updates, at a learning rate of 2.5e-4 in place of 1e-4, and γ is 0.98 in place of 0.99;
-# - the hidden layer has 256 units, which the dueling streams share, and the convolutions run in bfloat16;
+# - the hidden layer has 256 units, which the dueling streams share;
 # - the hidden layer is normalised, evaluation uses an average of the weights, and gradients are clipped;
 # - 4 envs step together, and the target network is copied after 4 updates, not after each. It is then so close to the
 #   online network that double targets would add nothing;
@@ -32,7 +32,6 @@ atari:
   augment: true
   layer_norm: true
   weight_averaging: 2000
-  mixed_precision: true
   policy_kwargs:
     features_extractor_class: NatureConvolutions
     net_arch: [256]
