@@ -74,4 +74,5 @@ class TicTacToe(gym.Env):
         return self.observe(), float(winner(self.board)), is_over(self.board), False, {}
 
     def best_action(self, observation: np.ndarray) -> int:
-        return max(free_cells(self.board), key=lambda cell: action_value(self.board, cell))
+        # Rounded, so that the choice among equal moves does not depend on how a sum was added up.
+        return max(free_cells(self.board), key=lambda cell: round(action_value(self.board, cell), 9))
