@@ -157,7 +157,7 @@ class EpisodeBuffer(BaseBuffer):
         """End every open episode as a time limit would, at the last observation that its env gave."""
         envs = self._column("env") if self.pos else np.zeros(0, dtype=int)
         for env, from_end in zip(*np.unique(envs[::-1], return_index=True), strict=True):
-            row = self.pos - 1 - from_end
+            row = self.pos - 1 - int(from_end)
             if self._columns["end"][row] == _GOES_ON:
                 self._cut_at(row, map_parts(itemgetter(env), self._next_obs))
         self._restart_envs()

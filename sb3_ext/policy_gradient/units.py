@@ -56,7 +56,7 @@ class EarlierObservations(Part):
         if isinstance(self.kept, dict):
             new = {key: np.concatenate([part, new[key]]) for key, part in self.kept.items()}
         elif self.kept is not None:
-            new = np.concatenate([self.kept, new])
+            new = np.concatenate([self.kept, *parts_of(new)])
         rows = rng.permutation(len(parts_of(new)[0]))[:_MOST_OBSERVATIONS_FITTED]
         self.kept = map_parts(lambda part: part[rows[:_N_KEPT_OBSERVATIONS]], new)
         return map_parts(lambda part: part[rows], new)
