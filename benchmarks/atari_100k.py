@@ -74,8 +74,9 @@ def main() -> None:
     arguments = parser.parse_args()
     th.set_num_threads(1)
     arguments.folder.mkdir(parents=True, exist_ok=True)
+    precision = "bfloat16" if arguments.bfloat16 else "float32"
     paths = {
-        (game, seed): arguments.folder / f"{game}-{seed}-{arguments.steps}.json"
+        (game, seed): arguments.folder / f"{game}-{seed}-{arguments.steps}-{precision}.json"
         for seed in arguments.seeds
         for game in arguments.games
     }

@@ -63,8 +63,7 @@ class FramePool:
         """Store one step of every env. Returns the slots of both observations, each (n_envs, depth)."""
         fresh: dict[int, bytes] = {}
         slots, newest = [], []
-        observations = np.ascontiguousarray(observations, self.dtype)
-        steps = zip(observations, self._bytes(next_observations), self._newest, strict=True)
+        steps = zip(self._packed(observations), self._bytes(next_observations), self._newest, strict=True)
         for observation, following, (current, current_slots) in steps:
             # Nearly always it is the last step's next observation, which this finds out without a copy.
             if not current.startswith(observation.data):
@@ -72,7 +71,7 @@ class FramePool:
                 current_slots = self._allocate(current, 0, fresh)
             slots.append(current_slots)
             shift = self._shift(current, following)
-            newest.append((following, slots[-1][shift:] + self._allocate(following, self.depth - shift, fresh)))
+            newest.append((following, current_slots[shift:] + self._allocate(following, self.depth - shift, fresh)))
 
         if self._n_used > len(self.frames):
             self._grow()
@@ -109,8 +108,11 @@ class FramePool:
         self._n_used, self._free, self.frames_per_step = state["n_used"], state["free"], state["frames_per_step"]
         self._newest = state["newest"]
 
+    def _packed(self, observations: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(observations, self.dtype)
+
     def _bytes(self, observations: np.ndarray) -> list[bytes]:
-        return [observation.tobytes() for observation in np.ascontiguousarray(observations, self.dtype)]
+        return [observation.tobytes() for observation in self._packed(observations)]
 
     def _shift(self, current: bytes, following: bytes) -> int:
         """The fewest frames that leave ``current``, and arrive at its end, to make ``following``."""
