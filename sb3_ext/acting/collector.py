@@ -1,8 +1,9 @@
 """What every algorithm does with its env: step it, follow its masks, and stop at any step without losing one."""
 
+import copy
 import warnings
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from operator import is_not
 from typing import Any
 
@@ -78,13 +79,18 @@ class Collector(Part):
             self.is_in_step = False
             if self._is_sent:
                 self._is_sent = False
-                env.step_wait()
+                # Ctrl-C also ends an env's processes, and their error must not take the place of this one.
+                with suppress(Exception):
+                    env.step_wait()
             if self._in_callback:
                 self.finish_step()
                 self.is_in_step = True
             raise
         finally:
             self._in_hand, self._in_callback, self.is_running = None, False, False
+            # A reset shows as another object in this list, so it must not hold one that an env gives at every reset.
+            if isinstance(infos := getattr(innermost(env), "reset_infos", None), list):
+                infos[:] = map(copy.copy, infos)
             self._left = env, _reset_infos(env)
 
     def finds_env_as_left(self, env: VecEnv) -> bool:

@@ -39,7 +39,7 @@ from sb3_ext.off_policy.own_loop import OwnLoop, SpacesOnly
 from sb3_ext.off_policy.recollection import sequences_of
 from sb3_ext.off_policy.replay_keeping import ReplayKeeper, Step, has_shape, home_of, make_buffer, store
 from sb3_ext.off_policy.schedule import Annealing, PerCallSchedule, Rollout, WarmUp, updates_per_step
-from sb3_ext.off_policy.update import Objective, Source
+from sb3_ext.off_policy.update import Objective, Source, samples_as_built
 from sb3_ext.persistence import ResumableAlgorithm
 from sb3_ext.persistence.files import File
 from sb3_ext.persistence.migrations import STATE
@@ -523,14 +523,18 @@ class ReplayAlgorithm(ResumableAlgorithm, OffPolicyAlgorithm):
         if gradient_steps > 0 and may_train:
             if act_first and self._overlaps():
                 early = self._rollout.early_actions = self._sample_action(config.learning_starts, None, self.n_envs)
-                # User code that runs before the next step might use the env.
-                if self._runner.is_left_alone and not overrides(self, ReplayAlgorithm, "train", "collect_rollouts"):
+                if self._has_env_to_itself():
                     self._collector.send_early(self.env, early[0])  # type: ignore[arg-type]
             self.train(batch_size=config.batch_size, gradient_steps=gradient_steps)
 
     def _overlaps(self) -> bool:
         """Whether the env can step while the device works on an update."""
         return self.device.type == "cuda"
+
+    def _has_env_to_itself(self) -> bool:
+        """Whether only our code runs until the next step. Any other might call the env, as HER's ``sample`` does."""
+        is_subclassed = overrides(self, ReplayAlgorithm, "train", "collect_rollouts")
+        return self._runner.is_left_alone and not is_subclassed and samples_as_built(self.replay_buffer)
 
     def train(self, gradient_steps: int, batch_size: int = 100) -> None:
         """Take gradient steps on batches from the replay buffer.

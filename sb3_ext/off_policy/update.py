@@ -104,7 +104,7 @@ class ReplayUpdate:
         self._prioritized = isinstance(first := sources[0].buffer, PrioritizedReplayBuffer) and first.mode != "uniform"
         self._scaling, self._picks = None, []
         is_plain = normalizer is None or not overrides(normalizer, VecNormalize, *StagedNormalizer.METHODS)
-        if is_plain and all(_samples_as_built(buffer) and buffer.is_beside(device) for buffer in self._buffers):
+        if is_plain and all(samples_as_built(buffer) and buffer.is_beside(device) for buffer in self._buffers):
             self._scaling = None if normalizer is None else StagedNormalizer(normalizer, device)
             for buffer, size, _ in sources:
                 buffer.note_updates()
@@ -215,7 +215,7 @@ class ReplayUpdate:
 
     def _sample_on_host(self, source: Source, rng: np.random.Generator) -> PrioritizedReplayBufferSamples:
         buffer, size, sequences = source
-        if _samples_as_built(buffer):
+        if samples_as_built(buffer):
             return buffer.sample(size, self._normalizer, rng, sequences)
         if sequences is not None:
             raise ValueError(
@@ -238,6 +238,7 @@ class ReplayUpdate:
         )
 
 
-def _samples_as_built(buffer: Any) -> bool:
+def samples_as_built(buffer: Any) -> bool:
+    """Whether an update runs none but our own code on this buffer."""
     is_ours = isinstance(buffer, PrioritizedReplayBuffer)
     return is_ours and not overrides(buffer, PrioritizedReplayBuffer, "sample", "update_priorities")

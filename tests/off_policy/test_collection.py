@@ -1,10 +1,13 @@
+from unittest.mock import Mock
+
 import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
-from stable_baselines3 import DQN
+from stable_baselines3 import DQN, HerReplayBuffer
 from stable_baselines3.common.buffers import NStepReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.envs import BitFlippingEnv
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
 
@@ -103,6 +106,13 @@ def crashed(model, path):
 def test_no_interruption_joins_two_episodes_or_invents_a_transition(interrupt, buffer, tmp_path):
     model = small(RainbowDQN, Counter(), gamma=1, **buffer).learn(24)
     assert_only_true_counter_windows(interrupt(model, tmp_path).replay_buffer)
+
+
+def test_a_reset_between_two_calls_is_noticed_if_the_env_reuses_its_info():
+    env, info = gym.Wrapper(Counter()), {}
+    env.reset = lambda **kwargs: (env.env.reset(**kwargs)[0], info)
+    model = small(RainbowDQN, env, gamma=1).learn(24)
+    assert_only_true_counter_windows(evaluated_on_its_own_env(model, None).replay_buffer)
 
 
 @every_agent
@@ -235,6 +245,36 @@ def test_an_update_that_fails_leaves_no_step_running_in_the_env():
     with pytest.raises(ZeroDivisionError):
         env.model.learn(40)
     assert [name for name, _ in env.calls] == ["send", "wait"] * (len(env.calls) // 2)
+
+
+def test_an_interrupt_stays_one_if_it_has_also_ended_the_envs_processes():
+    env = sending()
+
+    def interrupt(progress):
+        if progress <= 0.5:
+            env.step_wait = Mock(side_effect=EOFError)
+            raise KeyboardInterrupt
+        return 1e-3
+
+    env.model.learning_rate = interrupt
+    with pytest.raises(KeyboardInterrupt):
+        env.model.learn(40)
+    env.step_wait.assert_called_once()
+
+
+def test_a_buffer_that_calls_the_env_finds_no_step_running():
+    class Asked(Sending):
+        def env_method(self, name, *args, **kwargs):
+            self.calls.append((name, None))
+            return super().env_method(name, *args, **kwargs)
+
+    env = Asked([lambda: BitFlippingEnv(3, max_steps=3)] * 2)
+    settings = {"replay_buffer_class": HerReplayBuffer, "train_freq": 1, "learning_starts": 8}
+    env.calls, env.model = [], small(Overlapping, env, "MultiInputPolicy", **settings)
+    env.model.learn(20)
+    calls = " ".join(name for name, _ in env.calls)
+    assert "compute_reward" in calls
+    assert calls.count("send") == calls.count("send wait") == 10
 
 
 @pytest.mark.parametrize("optimize_memory_usage", [False, True])
