@@ -98,7 +98,7 @@ def test_the_report_matches_a_table_worked_by_hand():
     assert "| discounting_chain (set aside) | 10k | 1020 | 1100 | 0.75 (1080; 3) | 1.00 (1100; 1) |" in text
     assert "| mean over the tasks set aside | 0.38 (2 of 6 tasks) |" in text
     assert "| the worst task's median | 0.00 (cliff_walking) |" in text
-    assert "| tasks level with or ahead of PPO | 50% (1 of 2) |" in text
+    assert "| tasks level with or ahead of PPO | 50% (1 of 2) |  |  |" in text
     assert "| the median on cartpole reaches 490 | yes (1 of 1 seeds) |" in text
     assert "| runs that warned | 1 of 5 |" in text
 

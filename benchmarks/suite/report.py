@@ -52,7 +52,7 @@ def against_ppo_cell(column: Column, columns: dict[str, Column]) -> str:
     level = [
         scaled_score(runs) >= scaled_score(rival) - TOLERANCE
         for name, runs in column.items()
-        if (rival := columns.get(label({**runs[0], "agent": "ppo", "kwargs": {}}), {}).get(name))
+        if (rival := columns.get(label({**runs[0], "agent": "ppo", "kwargs": {}}), {}).get(name)) and rival is not runs
     ]
     return f"{mean(level):.0%} ({sum(level)} of {len(level)})" if level else ""
 
@@ -103,5 +103,5 @@ def report(results: list[dict[str, Any]]) -> str:
     summaries = [summary(column, columns) for column in columns.values()]
     overall = [[measure, *(cells[measure] for cells in summaries)] for measure in summaries[0]]
     return "\n\n".join(
-        [table(["task", "steps", "no skill", "best", *columns], by_task), table(["", *columns], overall), LEGEND]
+        [LEGEND, table(["task", "steps", "no skill", "best", *columns], by_task), table(["", *columns], overall)]
     )
